@@ -7,9 +7,12 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
+
+from pydantic_core import to_json
 
 from robaudit.errors import InputError, TransportError
 from robaudit.execution.cost import do_not_keep
@@ -27,13 +30,26 @@ _ADVICE = {
     403: "check that the token in endpoint.token_env may use this model",
     404: "check the address and the model's name",
     413: "lower endpoint.batch",
+    501: "check the address; KServe's own server takes none with /versions/",
 }
+_JSON_LENGTH = "Inference-Header-Content-Length"
+
+
+@dataclass(frozen=True)
+class Message:
+    document: Any
+    tail: bytes = b""
+    """Tensors that follow the JSON as bytes."""
 
 
 class _Failure(Exception):
     def __init__(self, cause: str, status: int = 0, wait: float = 0.0) -> None:
         super().__init__(cause)
         self.status, self.wait = status, wait
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.status == 501 or (0 < self.status < 500 and self.status not in (408, 425, 429))
 
 
 class Client:
@@ -52,15 +68,17 @@ class Client:
         self.has_worked = False
         """Until then a refusal is a mistake in the spec; afterwards it may be a server that is starting again."""
 
-    def request(self, url: str, body: Any, read: Callable[[Any], T], *, optional: bool = False) -> T | None:
+    def request(
+        self, url: str, body: Message | None, read: Callable[[Message], T], *, optional: bool = False
+    ) -> T | None:
         """GET if there is no body. `read` makes sense of the answer. None if an optional request is refused."""
-        content = None if body is None else json.dumps(body, separators=(",", ":")).encode()
+        content, headers = _framed(body) if body else (None, {})
         for attempt in range(self._settings.retries + 1):
             try:
-                return self._attempt(url, content, read)
+                return self._attempt(url, content, headers, read)
             except _Failure as failure:
                 cause, asked = self._without_token(str(failure)), failure.wait
-                if not self.has_worked and 0 < failure.status < 500 and failure.status not in (408, 425, 429):
+                if not self.has_worked and failure.is_refusal:
                     if optional:
                         return None
                     advice = _ADVICE.get(failure.status, "check the address, the data's shape and the `endpoint` keys")
@@ -79,13 +97,12 @@ class Client:
         # It goes into a diagnostic, and MLflow's complaints hold the request's rows.
         raise TransportError(discreetly(error, log_whole=True))
 
-    def _attempt(self, url: str, content: bytes | None, read: Callable[[Any], T]) -> T:
+    def _attempt(self, url: str, content: bytes | None, headers: dict[str, str], read: Callable[[Message], T]) -> T:
         _sleep(self._next_start - time.monotonic())
         rate = self._settings.requests_per_second
         self._next_start = time.monotonic() + (1 / rate if rate else 0)
-        method, headers = ("POST", {"Content-Type": "application/json"}) if content else ("GET", {})
         try:
-            with self._client.stream(method, url, content=content, headers=headers) as response:
+            with self._client.stream("POST" if content else "GET", url, content=content, headers=headers) as response:
                 answer = self._body(response)
         except self._httpx.HTTPError as error:
             raise _Failure(f"{type(error).__name__}: {error}") from None
@@ -94,10 +111,11 @@ class Client:
             wait = _retry_after(response.headers.get("Retry-After"))
             raise _Failure(f"HTTP {status} {self._quoted(said)}".strip(), status, wait)
         try:
-            return read(json.loads(answer))
+            length = int(response.headers.get(_JSON_LENGTH, len(answer)))
+            return read(Message(json.loads(answer[:length]), answer[length:]))
         except InputError as error:
             raise InputError(self._without_token(str(error))) from None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError) as error:
             raise _Failure(f"with something else than the protocol's answer ({self._quoted(error)})", status) from None
 
     def _body(self, response: Any) -> bytes:
@@ -117,6 +135,13 @@ class Client:
         for spelling in (self._token, json.dumps(self._token)[1:-1].replace("/", "\\/")) if self._token else ():
             text = text.replace(spelling, "[token]")
         return text
+
+
+def _framed(body: Message) -> tuple[bytes, dict[str, str]]:
+    text = to_json(body.document)  # Many times faster on numbers than the standard library.
+    if not body.tail:
+        return text, {"Content-Type": "application/json"}
+    return text + body.tail, {"Content-Type": "application/octet-stream", _JSON_LENGTH: str(len(text))}
 
 
 def _token(variable: str | None) -> str:

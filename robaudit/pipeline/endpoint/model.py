@@ -2,21 +2,25 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from robaudit.data.selection import value_key
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_values
 from robaudit.pipeline.card import Card, with_card
-from robaudit.pipeline.endpoint.client import Client
-from robaudit.pipeline.endpoint.protocols import MLflow, OpenInference, declared_inputs
+from robaudit.pipeline.endpoint.client import Client, Message
+from robaudit.pipeline.endpoint.metadata import ask_about
+from robaudit.pipeline.endpoint.protocols import MLflow, OpenInference
 from robaudit.pipeline.opaque import Opaque
 from robaudit.result.findings import Diagnostic
 from robaudit.spec.endpoint import EndpointSpec
 
+_MAX_VALUES = 2**21
+"""In one request, so that even as JSON it stays within the 64 MiB that Triton takes by default."""
+_MAX_FIXED_VALUES = 2**26
 _UNSEEN = (
     "The weights behind an endpoint cannot be seen: the fingerprint covers its address, and the result holds for "
     "what it answered during this run."
@@ -40,29 +44,34 @@ class Endpoint(Opaque):
             self._url, self._protocol = url, MLflow(settings.output)
         else:
             model = url.removesuffix("/infer")
-            inputs = self._client.request(model, None, declared_inputs, optional=True)
-            self._url, self._protocol = f"{model}/infer", OpenInference(settings.output, inputs or [])
+            self._url, self._protocol = f"{model}/infer", OpenInference(settings.output, ask_about(model, self._client))
 
     def scores(self, x: Tensor) -> np.ndarray:
-        inputs = self._protocol.inputs
-        size = 1 if inputs and inputs[0].shape[:1] == (1,) else self._settings.batch
-        parts = []
-        for part in x.split(size):
-            parts.append(self._client.request(self._url, self._body(part), partial(self._read, len(part))))
-            self._client.has_worked = True
-        return np.concatenate([part for part in parts if part is not None])
-
-    def _body(self, x: Tensor) -> dict[str, Any]:
         protocol, send = self._protocol, self._settings.send
-        usually_columns = bool(self.layout) if isinstance(protocol, MLflow) else len(protocol.inputs) > 1
-        if send == "tensor" or (send == "auto" and not usually_columns):
-            return protocol.tensor_body(x)
-        columns = self.columns(x, [declared.name for declared in protocol.inputs])
+        usually_columns = bool(self.layout) if isinstance(protocol, MLflow) else len(protocol.served.inputs) > 1
+        as_columns = send == "columns" or (send == "auto" and usually_columns)
+        fixed, width = protocol.fixed_batch(x, as_columns), x.shape[1:].numel()
+        if fixed and fixed > 1 and fixed * width > _MAX_FIXED_VALUES:
+            raise InputError(f"pipeline.model: the server takes only batches of {fixed:,}; serve it with smaller ones")
+        most = min(self._settings.batch, protocol.served.max_batch or len(x), max(1, _MAX_VALUES // width))
+        parts = []
+        for part in x.split(fixed or most):
+            sent = part[torch.arange(fixed) % len(part)] if fixed else part
+            body = self._columns_body(sent) if as_columns else protocol.tensor_body(sent)
+            answer = self._client.request(self._url, body, partial(self._read, len(sent)))
+            assert answer is not None
+            parts.append(answer[: len(part)])
+            self._client.has_worked = True
+        return np.concatenate(parts)
+
+    def _columns_body(self, x: Tensor) -> Message:
+        protocol = self._protocol
+        columns = self.columns(x, [declared.name for declared in protocol.served.inputs])
         # A server's schema may ask for integers where the table has them.
         whole = [name for name, values in columns.items() if self.is_whole(name) and (values == values.round()).all()]
         return protocol.columns_body(columns | {name: columns[name].astype(np.int64) for name in whole})
 
-    def _read(self, points: int, answer: Any) -> np.ndarray:
+    def _read(self, points: int, answer: Message) -> np.ndarray:
         """A ValueError makes it a failed request."""
         values = self._protocol.values(answer)
         if values.shape[:1] != (points,) and points > 1:

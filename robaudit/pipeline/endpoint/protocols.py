@@ -8,90 +8,99 @@ from torch import Tensor
 
 from robaudit.errors import InputError
 from robaudit.pipeline.declared import as_declared
-from robaudit.pipeline.opaque import as_type
+from robaudit.pipeline.endpoint import tensor_data
+from robaudit.pipeline.endpoint.client import Message
+from robaudit.pipeline.endpoint.metadata import Declared, Served
 from robaudit.result.evidence import Columns
 
-_TYPES = {"FP16": "f2", "FP32": "f4", "FP64": "f8", "BYTES": "O", "BOOL": "?"}
-_TYPES |= {f"{sign}INT{8 * size}": f"{kind}{size}" for sign, kind in (("", "i"), ("U", "u")) for size in (1, 2, 4, 8)}
 _SCORE_NAMES = ("logits", "probabilities", "predict_proba", "output_probability", "scores")
-
-
-@dataclass(frozen=True)
-class Declared:
-    """An input, as a server's metadata describes it."""
-
-    name: str = "input-0"
-    datatype: str = "FP32"
-    shape: tuple[int | None, ...] = ()
-
-
-def declared_inputs(metadata: Any) -> list[Declared]:
-    inputs = [
-        Declared(str(entry["name"]), entry["datatype"], tuple(size if size > 0 else None for size in entry["shape"]))
-        for entry in metadata.get("inputs") or ()
-    ]
-    if unknown := [entry.datatype for entry in inputs if entry.datatype not in _TYPES]:
-        raise InputError(f"pipeline.model.url: the model takes {unknown[0]}, which JSON cannot carry; serve it as FP32")
-    return inputs
 
 
 @dataclass
 class OpenInference:
     output: str | None
-    inputs: list[Declared] = field(default_factory=list)
+    served: Served
     version: Any = None
 
-    def tensor_body(self, x: Tensor) -> dict[str, Any]:
-        declared = self.inputs[0] if self.inputs else Declared()
-        try:
-            values = as_declared(x, declared.shape, "the server's model").numpy()
-        except ValueError as error:
-            raise InputError(f"pipeline.model: inputs have shape {tuple(x.shape[1:])}, but {error}") from None
-        return self._body([_entry(declared, values)])
+    def fixed_batch(self, x: Tensor, as_columns: bool) -> int | None:
+        """The only number of inputs that a request may hold, if the model has one."""
+        if not (self.served.inputs and self.served.inputs[0].shape):
+            return None
+        return self.served.inputs[0].shape[0] if as_columns or self._has_batch_axis(x) else 1
 
-    def columns_body(self, columns: Columns) -> dict[str, Any]:
-        if self.inputs:
-            shaped = (columns[one.name].reshape(-1, *[1] * (len(one.shape) - 1)) for one in self.inputs)
-            return self._body(list(map(_entry, self.inputs, shaped)))
+    def _has_batch_axis(self, x: Tensor) -> bool:
+        """With `max_batch_size: 0`, Triton may declare the shape of one input alone."""
+        shape, problems = self._tensor.shape, []
+        for batched in (True, False):
+            try:
+                as_declared(x, shape if batched else (None, *shape), "the server's model")
+                return batched
+            except ValueError as error:
+                problems.append(error)
+        raise InputError(f"pipeline.model: inputs have shape {tuple(x.shape[1:])}, but {problems[0]}")
+
+    @property
+    def _tensor(self) -> Declared:
+        return self.served.inputs[0] if self.served.inputs else Declared()
+
+    def tensor_body(self, x: Tensor) -> Message:
+        declared = self._tensor
+        values = (
+            as_declared(x, declared.shape, "")
+            if self._has_batch_axis(x)
+            else as_declared(x, (1, *declared.shape), "")[0]
+        )
+        return self._body([(declared, values.numpy())])
+
+    def columns_body(self, columns: Columns) -> Message:
+        if inputs := self.served.inputs:
+            return self._body([(one, columns[one.name].reshape(-1, *[1] * (len(one.shape) - 1))) for one in inputs])
         kinds = {"U": "BYTES", "i": "INT64", "f": "FP64"}
-        entries = [_entry(Declared(name, kinds[values.dtype.kind]), values) for name, values in columns.items()]
-        # MLServer makes a data frame of inputs that are marked like this.
-        for entry in entries:
+        body = self._body([(Declared(name, kinds[values.dtype.kind]), values) for name, values in columns.items()])
+        # MLServer and KServe make a data frame of inputs that are marked like this.
+        for entry in body.document["inputs"]:
             entry["parameters"] = {"content_type": "str" if entry["datatype"] == "BYTES" else "np"}
-        return self._body(entries) | {"parameters": {"content_type": "pd"}}
+        body.document["parameters"] = {"content_type": "pd"}
+        return body
 
-    def _body(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        return {"inputs": inputs} | ({"outputs": [{"name": self.output}]} if self.output else {})
+    def _body(self, inputs: list[tuple[Declared, np.ndarray]]) -> Message:
+        binary = self.served.binary
+        parts = [tensor_data.written(one.name, one.datatype, values, binary) for one, values in inputs]
+        document: dict[str, Any] = {"inputs": [entry for entry, _ in parts]}
+        if self.output:
+            document["outputs"] = [{"name": self.output} | ({"parameters": {"binary_data": True}} if binary else {})]
+        elif binary:
+            document["parameters"] = {"binary_data_output": True}
+        return Message(document, b"".join(raw for _, raw in parts))
 
-    def values(self, answer: Any) -> np.ndarray:
-        self.version = self.version or answer.get("model_version")
-        if answer.get("model_version") != self.version:
+    def values(self, answer: Message) -> np.ndarray:
+        version, entries = answer.document.get("model_version"), answer.document["outputs"]
+        self.version = self.version or version
+        if version != self.version:
             raise ValueError("the model's version has changed; name one in the address")
-        outputs = {entry["name"]: entry for entry in answer["outputs"]}
-        floats = {name: entry for name, entry in outputs.items() if entry["datatype"].startswith("FP")}
-        entry = outputs[_chosen(outputs if self.output or not floats else floats, self.output)]
-        return np.array(entry["data"], _TYPES[entry["datatype"]]).reshape(entry["shape"])
-
-
-def _entry(declared: Declared, values: np.ndarray) -> dict[str, Any]:
-    data = as_type(values.ravel(), np.dtype(_TYPES[declared.datatype]), declared.name).tolist()
-    return {"name": declared.name, "shape": list(values.shape), "datatype": declared.datatype, "data": data}
+        outputs = {entry["name"]: entry for entry in entries}
+        floats = {name: entry for name, entry in outputs.items() if entry["datatype"].startswith(("FP", "BF"))}
+        name = _chosen(outputs if self.output or not floats else floats, self.output)
+        return tensor_data.read(entries, name, answer.tail)
 
 
 @dataclass
 class MLflow:
     output: str | None
-    inputs: list[Declared] = field(default_factory=list)
+    served: Served = field(default_factory=Served)
 
-    def tensor_body(self, x: Tensor) -> dict[str, Any]:
-        return {"inputs": x.tolist()}
+    def fixed_batch(self, x: Tensor, as_columns: bool) -> None:
+        return None
 
-    def columns_body(self, columns: Columns) -> dict[str, Any]:
+    def tensor_body(self, x: Tensor) -> Message:
+        return Message({"inputs": x.tolist()})
+
+    def columns_body(self, columns: Columns) -> Message:
         rows = list(zip(*(values.tolist() for values in columns.values()), strict=True))
-        return {"dataframe_split": {"columns": list(columns), "data": rows}}
+        return Message({"dataframe_split": {"columns": list(columns), "data": rows}})
 
-    def values(self, answer: Any) -> np.ndarray:
-        given = answer["predictions"] if isinstance(answer, dict) else answer
+    def values(self, answer: Message) -> np.ndarray:
+        given = answer.document["predictions"] if isinstance(answer.document, dict) else answer.document
         if isinstance(given, dict):
             given = given[_chosen(given, self.output)]
         elif isinstance(given[0], dict):  # the rows of a data frame
