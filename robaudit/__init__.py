@@ -39,6 +39,10 @@ _LAZY = {name: f"robaudit.api.{name}" for name in __all__ if name.islower() and 
 _LAZY["Report"] = "robaudit.result.report"
 
 
+def __dir__() -> list[str]:
+    return __all__
+
+
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'robaudit' has no attribute {name!r}")

@@ -12,7 +12,7 @@ from typing import Any
 from robaudit.api.job import Job, luggage, open_models
 from robaudit.errors import AuditError, InputError
 from robaudit.execution.cost import Account, accounted
-from robaudit.execution.executor import Executor, single_threaded
+from robaudit.execution.executor import Executor, single_threaded, torch_as_at_start
 from robaudit.execution.functions import describe_failure
 from robaudit.execution.hashing import hash_values, recording_files
 from robaudit.execution.inputs import LIBRARIES
@@ -59,6 +59,7 @@ def audit_claims(job: Job, deliver: Callable[[Audited], None]) -> None:
         importlib.import_module("robaudit.pipeline.load")  # Loading torch is not the model's time.
     with (
         closing(Workers(options.workers, options.scheduler)) as workers,
+        torch_as_at_start(),
         recording_files() as hashes,
         watching_user_code() if job.code else nullcontext(),
     ):

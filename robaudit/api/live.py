@@ -6,10 +6,11 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from robaudit.errors import InputError
+from robaudit.errors import InputError, first_line
 from robaudit.spec.audit import Spec
 from robaudit.spec.document import Document
 
@@ -26,12 +27,27 @@ _FORMS = "give (x, y) as tensors or arrays, or a torch Dataset of (input, label)
 
 
 def name_live_inputs(document: Document, model: Any, data: Any) -> None:
+    if model is not None:
+        _check_module(model)
     for given, part, key, value in (
         (model, "pipeline", "model", {"factory": HELD_MODEL}),
         (data, "data", "path", _FILE),
     ):
         if given is not None and isinstance(keys := document.value.get(part) or {}, dict):
             document.value[part] = keys | {key: value}
+
+
+def _check_module(model: Any) -> None:
+    from torch import nn
+
+    if not isinstance(model, nn.Module):
+        if isinstance(model, str | PathLike):
+            fix = "name a file in the spec's pipeline.model.path"
+        elif hasattr(model, "fit"):
+            fix = "save it with joblib.dump, name that file in pipeline.model.path, and give allow_code=True"
+        else:
+            fix = "call the class first" if isinstance(model, type) else "wrap it in one"
+        raise InputError(f"robaudit.run(model=...) takes a torch.nn.Module, not {type(model).__name__}; {fix}")
 
 
 @contextmanager
@@ -54,15 +70,21 @@ def holding(spec: Spec, model: Any, data: Any, cache: Path | None) -> Iterator[S
 
 def held_model() -> "nn.Module":
     """A copy, since an audit freezes, moves and may train the module that it is given."""
-    from torch import Tensor, nn
+    from torch import Tensor, no_grad
 
     model = _held.get()
-    if not isinstance(model, nn.Module):
-        raise InputError(f"robaudit.run(model=...) takes a torch.nn.Module, not {type(model).__name__}")
+    _check_module(model)  # A saved spec may name this function too.
     # deepcopy refuses tensors that a forward pass left behind with their history, as weight_norm does.
     kept = (value for module in model.modules() for value in (*vars(module).values(), *module.buffers(recurse=False)))
     memo = {id(value): value.detach().clone() for value in kept if isinstance(value, Tensor) and not value.is_leaf}
-    return copy.deepcopy(model, memo)
+    try:
+        with no_grad():  # TorchScript's copy would record a history for its weights.
+            return copy.deepcopy(model, memo)
+    except (TypeError, RuntimeError) as error:
+        raise InputError(
+            f"robaudit.run(model=...): the module cannot be copied ({first_line(error)}); remove that attribute, or "
+            "name a function that builds the module in pipeline.model.factory"
+        ) from None
 
 
 def _selected(data: Any, spec: "DataSpec", seed: int) -> dict[str, "np.ndarray"]:
@@ -71,7 +93,12 @@ def _selected(data: Any, spec: "DataSpec", seed: int) -> dict[str, "np.ndarray"]
     from robaudit.data.array_source import SELECTED
     from robaudit.data.subset import select_rows
 
-    if isinstance(data, tuple | Mapping):
+    if isinstance(data, str | PathLike):
+        raise InputError("robaudit.run(data=...): takes points in memory; name a file in the spec's data.path")
+    if hasattr(data, "batch_sampler"):
+        raise InputError("robaudit.run(data=...): a DataLoader has no fixed rows; give its `dataset`, or one batch")
+    is_batch = isinstance(data, list) and bool(data) and hasattr(data[0], "shape")  # as a DataLoader yields it
+    if is_batch or isinstance(data, tuple | Mapping):
         arrays = dict(data) if isinstance(data, Mapping) else dict(zip("xy", data, strict=False))
         if not {"x", "y"} <= arrays.keys() or len(data) != len(arrays):
             raise InputError(f"robaudit.run(data=...): lacks x or y, or has more; {_FORMS}")
@@ -102,7 +129,10 @@ def _as_array(values: Any) -> "np.ndarray":
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = (values.float() if values.is_floating_point() else values).numpy()
-    array = np.asarray(values)
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        raise InputError("robaudit.run(data=...): the inputs differ in shape; bring them to one size") from None
     return array.astype(str) if array.dtype.kind == "O" else array
 
 

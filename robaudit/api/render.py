@@ -12,6 +12,7 @@ from robaudit.spec.base import suggest
 
 def render(result: Location, formats: Collection[str] = PAGES.keys()) -> Report:
     """Write `junit`, `markdown` or `html` beside a report.json, from it and its evidence alone."""
+    formats = [formats] if isinstance(formats, str) else formats
     for name in formats:
         if name not in PAGES:
             raise InputError(f"{name!r} is not a format; {suggest(name, PAGES)}")

@@ -51,13 +51,13 @@ def _train(checked: Recipe, folder: OutputFolder, device: str, threads: int) -> 
 
     import torch  # Only now: a bad recipe is answered without loading torch.
 
-    from robaudit.execution.executor import single_threaded
+    from robaudit.execution.executor import single_threaded, torch_as_at_start
     from robaudit.pipeline.device import resolve_device
     from robaudit.training.record import train_recipe
 
-    with single_threaded(), withholding(checked.has_private_records()):
+    with torch_as_at_start(), single_threaded(), withholding(checked.has_private_records()):
         torch.set_num_threads(threads)  # `single_threaded` gives the caller's number back.
-        finished = train_recipe(checked, folder.path, resolve_device(device))
+        finished = train_recipe(checked, folder.path, resolve_device(str(device)))
     manifest = finished.manifest.model_dump_json(indent=1).encode() + b"\n"
     folder.write_files({WEIGHTS: finished.weights, MANIFEST: manifest})
     finished.checkpoint.unlink(missing_ok=True)

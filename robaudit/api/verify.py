@@ -12,7 +12,7 @@ from robaudit.api.baseline import Baseline
 from robaudit.api.recount import recount
 from robaudit.api.saved import Location, Saved
 from robaudit.errors import InputError
-from robaudit.execution.executor import single_threaded
+from robaudit.execution.executor import single_threaded, torch_as_at_start
 from robaudit.execution.hashing import current_hash, hash_folder, hash_values, recording_files
 from robaudit.execution.trust import allowing_code
 from robaudit.result.evidence import Evidence
@@ -54,7 +54,7 @@ def verify(
     verifier = _Verifier(saved, allow_code, root, Baseline.read(baseline) if baseline else None)
     verifier.check_report()
     verifier.check_inputs()
-    with single_threaded(), allowing_code(allow_code):
+    with torch_as_at_start(), single_threaded(), allowing_code(allow_code):
         for stated in saved.report.claims:
             verifier.check_claim(stated)
     kinds = dict.fromkeys(claim.kind for claim in saved.report.claims)

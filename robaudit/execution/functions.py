@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -38,11 +39,11 @@ def hash_function(reference: str) -> str:
 
 def describe_failure(error: BaseException) -> str:
     """One line on an exception in a user's code, with the innermost place outside installed libraries."""
-    package = str(Path(__file__).parent.parent)
+    not_the_user_s = ("<", str(Path(__file__).parent.parent), sysconfig.get_path("stdlib"))
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if "site-packages" not in frame.filename and not frame.filename.startswith(("<", package))
+        if "site-packages" not in frame.filename and not frame.filename.startswith(not_the_user_s)
     ]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     message = str(error).strip().partition("\n")[0]

@@ -35,8 +35,9 @@ def load_weights(model: nn.Module, path: Path) -> None:
     expected = model.state_dict()
     state = _without_prefixes(_read_state(path), expected)
     # safetensors stores a tied tensor under one of its names only.
-    stored = {_identity(expected[key]): state[key] for key in expected if key in state and expected[key].numel()}
-    tied = {key: stored[_identity(value)] for key, value in expected.items() if _identity(value) in stored}
+    shaped = {key: value for key, value in expected.items() if not nn.parameter.is_lazy(value)}
+    stored = {_identity(value): state[key] for key, value in shaped.items() if key in state and value.numel()}
+    tied = {key: stored[_identity(value)] for key, value in shaped.items() if _identity(value) in stored}
     counters = {key: value for key, value in expected.items() if key.endswith("num_batches_tracked")}
     state = counters | tied | state
     problems = _mismatches(state, expected)
@@ -102,7 +103,7 @@ def _mismatches(state: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> 
     reshaped = [
         f"{key} is {tuple(state[key].shape)} in the file and {tuple(value.shape)} in the model"
         for key, value in expected.items()
-        if key in state and state[key].shape != value.shape
+        if key in state and not nn.parameter.is_lazy(value) and state[key].shape != value.shape
     ]
     kinds = {
         "the file lacks ": [key for key in expected if key not in state],

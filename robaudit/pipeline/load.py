@@ -18,14 +18,23 @@ from robaudit.pipeline.nets import build_net
 from robaudit.pipeline.opaque import Opaque
 from robaudit.pipeline.pickled import ESTIMATORS, MODULES, load_pickled
 from robaudit.pipeline.pipeline import Pipeline
+from robaudit.pipeline.wrappers import unwrapped
 from robaudit.spec.endpoint import EndpointSpec
 from robaudit.spec.manifest import is_manifest
 from robaudit.spec.pipeline import ModelSpec, PipelineSpec
 from robaudit.spec.steps import Normalize, Step
 
+_NOT_ONNX = {
+    ".py": "is Python code; name the function or class that builds the model, like `factory: nets.py:build`",
+    **dict.fromkeys((".h5", ".hdf5", ".keras", ".pb", ".tflite"), "is a TensorFlow or Keras model; export it to ONNX"),
+    **dict.fromkeys((".npz", ".npy", ".csv", ".tsv", ".parquet"), "is a file of data; give the model's file here"),
+}
+
 
 def load_pipeline(spec: PipelineSpec, device: str = "cpu") -> Pipeline:
     model = load_model(spec.model, classes=spec.classes)
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise InputError("pipeline.model: its lazy layers have no weights yet; give `weights`, or call it once first")
     if isinstance(model, Opaque):
         model.after_steps = bool(spec.steps)
         if spec.output != "auto":
@@ -71,6 +80,8 @@ def load_model(spec: ModelSpec, seed: int = 0, classes: Sequence[str] = ()) -> n
     if spec.path is not None and spec.path.suffix.lower() in ESTIMATORS + MODULES:
         return load_pickled(spec.path).eval()
     if spec.path is not None:
+        if advice := _NOT_ONNX.get(spec.path.suffix.lower()):
+            raise InputError(f"{spec.path}: {advice}")
         from robaudit.pipeline.onnx.load import load_onnx  # onnx is slow to import
 
         return load_onnx(spec.path).eval()
@@ -109,10 +120,12 @@ def _build(spec: ModelSpec, seed: int) -> nn.Module:
             return build_net(spec.architecture)
         try:
             model = factory(**spec.args)
+        except InputError:
+            raise
         except (Exception, SystemExit) as error:
             raise InputError(
                 f"{spec.factory}: the factory raised {type(error).__name__}: {error}; check it and `args`"
             ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{spec.factory}: the factory returned a {type(model).__name__}; return a torch.nn.Module")
-    return model
+    return unwrapped(model)

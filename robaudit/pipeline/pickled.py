@@ -15,8 +15,9 @@ from robaudit.execution.hashing import hash_file
 from robaudit.execution.trust import HOW, code_allowed
 from robaudit.pipeline.card import Card, with_card
 from robaudit.pipeline.opaque import Opaque
+from robaudit.pipeline.wrappers import unwrapped
 
-ESTIMATORS, MODULES = (".pkl", ".pickle", ".joblib"), (".pt", ".pth", ".ts", ".jit", ".pt2")
+ESTIMATORS, MODULES = (".pkl", ".pickle", ".joblib", ".sav"), (".pt", ".pth", ".ts", ".jit", ".pt2")
 
 
 def load_pickled(path: Path) -> nn.Module:
@@ -33,10 +34,12 @@ def load_pickled(path: Path) -> nn.Module:
             f"{path}: cannot be loaded ({first_line(error)}); use the libraries and classes that saved it"
         ) from None
     if isinstance(model, nn.Module):
+        model = unwrapped(model)
         vars(model)["structure_hash"] = digest
         return model
     if not hasattr(model, "classes_"):
-        raise InputError(f"{path}: holds a {type(model).__name__}, not a module or a fitted classifier; {weights}")
+        fix = "save a classifier after its `fit`" if hasattr(model, "fit") else weights
+        raise InputError(f"{path}: holds a {type(model).__name__}, not a module or a fitted classifier; {fix}")
     return with_card(Estimator(model, digest), Card(tuple(map(str, model.classes_.tolist()))))
 
 

@@ -1,6 +1,5 @@
 """From a YAML file or a mapping to a validated model, or to one error that lists every problem with its place."""
 
-import copy
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -29,7 +28,7 @@ def load(model: type[Model], source: Source, overrides: Sequence[str] = ()) -> M
 def read_source(model: type[Strict], source: Source, overrides: Sequence[str]) -> tuple[Document, Path]:
     """The document with its overrides, and the folder that its paths start from."""
     if isinstance(source, Mapping):
-        document, folder = Document("spec", copy.deepcopy(dict(source))), Path.cwd()
+        document, folder = Document("spec", _plain(source)), Path.cwd()
     else:
         document, folder = read_document(Path(source)), Path(source).absolute().parent
     if not isinstance(document.value, dict):
@@ -37,9 +36,20 @@ def read_source(model: type[Strict], source: Source, overrides: Sequence[str]) -
         raise InputError(f"{document.source}: holds no mapping of keys; write one with at least {keys}")
     if "name" in model.model_fields and not isinstance(source, Mapping):
         document.value.setdefault("name", Path(source).stem.encode(errors="replace").decode())
+    if isinstance(overrides, str | Mapping) or not all(isinstance(override, str) for override in overrides):
+        raise InputError('overrides: give a list of KEY=VALUE texts, like ["seed=1"]')
     for override in overrides:
         apply_override(document, override)
     return document, folder
+
+
+def _plain(value: Any) -> Any:
+    """A copy as YAML would give it, with lists and numbers for tuples and for the arrays of numpy and torch."""
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def validate(model: type[Model], document: Document, folder: Path) -> Model:

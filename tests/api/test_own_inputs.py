@@ -6,6 +6,7 @@ import csv
 import json
 import pickle
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -304,3 +305,74 @@ def test_a_hub_model_s_own_code_is_never_run_and_a_missing_extra_is_named(hub_fo
     monkeypatch.setitem(sys.modules, "timm", None)
     with pytest.raises(InputError, match=r"pip install '\.\[timm\]'"):
         robaudit.run(asked)
+
+
+def accuracies(report):
+    claim = report.claims[0]
+    return [claim.metrics[f"{kind}_accuracy"].count for kind in ("clean", "attacked", "certified")], codes(report)
+
+
+@pytest.fixture(scope="module")
+def plain_audit():
+    model, x = random_mlp(4, 3, 0), torch.rand(12, 4, generator=torch.Generator().manual_seed(0))
+    data = x, model(x).argmax(1)
+    found = accuracies(robaudit.run(spec(), model=model, data=data))
+    assert found[0][0] > found[0][1] == found[0][2] > 0
+    return model, data, found
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("wrap", [nn.DataParallel, torch.jit.script, partial(torch.compile, backend="eager")])
+def test_a_wrapped_module_is_audited_and_proved_as_the_plain_one(plain_audit, wrap):
+    model, data, found = plain_audit
+    wrapped = wrap(copy.deepcopy(model).requires_grad_(True))
+    assert accuracies(robaudit.run(spec(), model=wrapped, data=data)) == found
+
+
+def test_a_wrapper_with_a_hook_of_its_own_stays(plain_audit):
+    model, data, _ = plain_audit
+    wrapped = nn.DataParallel(model)
+    wrapped.register_forward_hook(lambda module, x, scores: -scores)
+    assert accuracies(robaudit.run(spec(), model=wrapped, data=data))[0] == [0, 0, 0]
+
+
+def test_the_caller_s_torch_settings_change_nothing_and_are_kept(plain_audit):
+    model, data, found = plain_audit
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            report = robaudit.run(spec(), model=model, data=list(data), device=torch.device("cpu"))
+            assert torch.is_inference_mode_enabled() and torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert accuracies(report) == found
+
+
+def test_a_mapping_may_hold_arrays(plain_audit):
+    model, data, found = plain_audit
+    asked = spec({"input": {"range": torch.tensor([0, 1])}}, perturbation={"norm": "linf", "eps": np.array([0, 0.05])})
+    assert robaudit.run(asked, model=model, data=data).claims[0].metrics["attacked_accuracy@0.05"].count == found[0][1]
+
+
+@pytest.mark.parametrize(
+    ("slip", "message"),
+    [
+        ({"model": "model.onnx"}, r"^robaudit.run\(model.* pipeline.model.path"),
+        ({"model": nn.Linear}, "call the class"),
+        ({"model": nn.LazyLinear(3)}, "lazy layers"),
+        ({"data": "test.npz"}, "data.path"),
+        ({"data": torch.utils.data.DataLoader([(0, 0)])}, "give its `dataset`"),
+        ({"data": ([[0.0], [0.0, 1.0]], [0, 1])}, "differ in shape"),
+        ({"overrides": "seed=1"}, "a list of KEY=VALUE"),
+    ],
+)
+def test_a_wrong_argument_is_named_with_its_fix(plain_audit, slip, message):
+    with pytest.raises(InputError, match=message):
+        robaudit.run(spec(), **{"model": plain_audit[0], "data": plain_audit[1]} | slip)
+
+
+def test_a_checkpoint_gives_lazy_layers_their_shapes(tmp_path):
+    saved, lazy = nn.Linear(4, 3), nn.LazyLinear(3)
+    torch.save(saved.state_dict(), tmp_path / "w.pt")
+    load_weights(lazy, tmp_path / "w.pt")
+    assert torch.equal(lazy.weight, saved.weight)
