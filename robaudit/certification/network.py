@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from robaudit.certification.fold import folded
 from robaudit.certification.frames import Route, route
 from robaudit.certification.piecewise import with_plain_relus
 from robaudit.certification.slide import slides_of
+from robaudit.pipeline.graph.fold import folded
 from robaudit.pipeline.graph.ops import Add, Affine, Graph, MaxPool, Node, Nonlinear, Relu
 
 _SWEEP_PASSES = 20
