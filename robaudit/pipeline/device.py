@@ -5,6 +5,8 @@ from torch import Tensor
 
 from robaudit.errors import InputError
 
+_STEPS_A_LOOK = 8
+
 
 def resolve_device(name: str) -> str:
     """`cpu` or `cuda:N`, so that a worker takes the same one."""
@@ -32,9 +34,16 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
-def may_look(step: int, values: Tensor, every: int = 8) -> bool:
+def send(values: Tensor, device: torch.device) -> Tensor:
+    """To the device without waiting for it. From memory that is not pinned, CUDA may wait before it copies."""
+    if values.is_cpu and device.type != "cpu":
+        return values.contiguous().pin_memory().to(device, non_blocking=True)
+    return values
+
+
+def may_look(step: int, values: Tensor) -> bool:
     """Whether a loop should read values at this step, counted from 0. To read any, the host has to wait for a GPU."""
-    return values.is_cpu or (step + 1) % every == 0
+    return values.is_cpu or (step + 1) % _STEPS_A_LOOK == 0
 
 
 def copy_where(chosen: Tensor, rows: Tensor, *pairs: tuple[Tensor, Tensor]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ Result = TypeVar("Result")
 _MOST_VALUES = 1 << 28
 _BYTES_A_VALUE = 128
 """A pass holds many tensors as large as the one that is counted: the other layers', and their gradients."""
+_SHARE_FOR_DATA = 0.25
 # cuBLAS, cuDNN, TorchScript and the host's allocator all raise a plain RuntimeError.
 _DEVICE_FULL = re.compile(r"CUDA out of memory|CUDA error: out of memory|_STATUS_\w*ALLOC(ATION)?_FAILED")
 _MACHINE = re.compile(
@@ -32,9 +34,20 @@ def room(device: torch.device, on_cpu: int) -> int:
     """
     if device.type == "cpu":
         return on_cpu
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    values = min(_MOST_VALUES, (torch.cuda.mem_get_info(device)[0] + cached) // _BYTES_A_VALUE)
+    values = min(_MOST_VALUES, _free_bytes(device) // _BYTES_A_VALUE)
     return 1 << max(0, values.bit_length() - 1 - _halvings.get())
+
+
+def _free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def stored(x: np.ndarray, y: np.ndarray, device: str) -> tuple[Tensor, Tensor]:
+    """Inputs and labels on the device, or on the host if they would crowd a GPU. Then each batch has to be sent."""
+    if device != "cpu" and x.nbytes + y.nbytes > _SHARE_FOR_DATA * _free_bytes(torch.device(device)):
+        device = "cpu"
+    return torch.from_numpy(x).to(device), torch.from_numpy(y).to(device)
 
 
 def keep_freed_blocks() -> None:

@@ -159,13 +159,12 @@ class L1(_SharedBudget):
     def step(self, state: Tensor, gradient: Tensor, size: float) -> Tensor:
         """Equal steps on the steepest coordinates, fewer than have moved so far: a run starts broad and narrows."""
         free = self.unblocked(gradient, state).flatten(1)
-        leaps = self.eps.max() / (self.upper - self.lower).max().double().clamp(min=1e-30)
+        leaps = self.eps.max() / self._width()
         broadest = (2 * leaps.ceil()).clamp(free.shape[1] // 10, free.shape[1]).float()
         moved = (state - self.x).flatten(1).count_nonzero(1)
         count = torch.where(moved > 0, moved / 1.5, broadest / 2).ceil().clamp(min=1).minimum(broadest)[:, None]
-        steepest = (
-            free.abs().topk(int(count.max()) if count.is_cpu else free.shape[1]).indices
-        )  # A GPU is not waited for.
+        most = int(count.max()) if count.is_cpu else free.shape[1]  # A GPU is not waited for.
+        steepest = free.abs().topk(most).indices
         signs = free.gather(1, steepest).sign() * (torch.arange(steepest.shape[1], device=free.device) < count)
         length = size * self.eps.float()[:, None] / count
         return self.project(state.flatten(1).scatter_add(1, steepest, signs * length).reshape(state.shape))
@@ -177,16 +176,17 @@ class L1(_SharedBudget):
 
     def mutate(self, state: Tensor, share: float, generator: Generator) -> Tensor:
         """A few coordinates leap across the box, at the cost of all the others: the best members are sparse."""
-        affordable = float(self.eps.max()) / self._width() / state[0].numel()
-        window = random_signs(state, min(1.0, share * affordable), generator)
+        width = self._width()
+        affordable = self.eps.max() / width / state[0].numel()
+        window = random_signs(state, (share * affordable).clamp(max=1), generator)
         if state.ndim == 4:  # One channel only.
             draws = uniform(state, generator, len(state), state.shape[1], 1, 1)
             window *= draws == draws.amax(1, keepdim=True)
         way = self.lower.lerp(self.upper, per_row(uniform(state, generator, len(state)), state)) - self.x
-        return self.project(state.add(window.copysign(way), alpha=self._width()))
+        return self.project(state.addcmul(window.copysign(way), width))
 
-    def _width(self) -> float:
-        return max(float((self.upper - self.lower).max()), 1e-30)
+    def _width(self) -> Tensor:
+        return (self.upper - self.lower).max().clamp(min=1e-30)
 
     def reach(self) -> Reach:
         eps = self._radius()

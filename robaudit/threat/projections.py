@@ -5,9 +5,8 @@ All arguments are non-negative rows (points, coordinates): `size` is a move's si
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
-
-from robaudit.pipeline.device import may_look
 
 _MAX_NEWTON_STEPS = 50
 
@@ -19,16 +18,29 @@ def stretch_l2(size: Tensor, room: Tensor, eps: Tensor | float, most: float = 1e
     """
     tolerance = 100 * torch.finfo(size.dtype).eps
     size_squared, room_squared = size * size, room * room
+    if not size.is_cpu:
+        return _by_all_pieces(size_squared, room_squared, eps**2).clamp(0, most**2).sqrt()
     slope = (size_squared * room.sign()).sum(1, keepdim=True)
     t_squared, missing = torch.zeros_like(slope), torch.zeros_like(slope) + eps**2
-    for step in range(_MAX_NEWTON_STEPS):
+    for _ in range(_MAX_NEWTON_STEPS):
         t_squared = (t_squared + (missing / slope).nan_to_num(0.0)).clamp(0, most**2)
         unclipped = size_squared * t_squared
         missing = (eps**2 - unclipped.minimum(room_squared).sum(1, keepdim=True)).clamp(min=0)
-        if may_look(step, size, every=4) and ((missing <= tolerance * eps**2) | (t_squared >= most**2)).all():
+        if ((missing <= tolerance * eps**2) | (t_squared >= most**2)).all():
             break
         slope = (room_squared - unclipped).sign_().relu_().mul_(size_squared).sum(1, keepdim=True)
     return t_squared.sqrt()
+
+
+def _by_all_pieces(size_squared: Tensor, room_squared: Tensor, eps_squared: Tensor | float) -> Tensor:
+    """t², with no test for the end, for which a GPU would be waited for. It takes a sort, which is slow on a CPU.
+
+    A concave function lies below the line of each of its pieces, so the line that reaches eps² last is the right one.
+    """
+    order = (room_squared / size_squared).argsort(1)  # In which the coordinates meet the box.
+    clipped = F.pad(room_squared.gather(1, order).cumsum(1), (1, 0))
+    slopes = F.pad(size_squared.gather(1, order.flip(1)).cumsum(1).flip(1), (0, 1))
+    return ((eps_squared - clipped) / slopes).nan_to_num(0.0).amax(1, keepdim=True)
 
 
 def reach_l2(weight: Tensor, room: Tensor, eps: float, tight: bool) -> Tensor:

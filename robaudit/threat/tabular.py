@@ -34,6 +34,11 @@ class Tabular(Box):
                 self.whole[columns] = feature.integer or feature.one_hot
                 self.groups += [torch.tensor(columns, device=x.device)] if feature.one_hot else []
         super().__init__(x, domain, self.down, self.up)
+        self._movable_at_first = self._movable_columns()
+        """On a GPU these serve any part of the points too, since to list a part's own would mean waiting."""
+
+    def _movable_columns(self) -> Tensor:
+        return (self.lower < self.upper).any(0).nonzero()[:, 0]
 
     def step(self, state: Tensor, gradient: Tensor, size: float) -> Tensor:
         moved = self.project(state + size * torch.maximum(self.upper - self.x, self.x - self.lower) * gradient.sign())
@@ -50,9 +55,9 @@ class Tabular(Box):
 
     def mutate(self, state: Tensor, share: float, generator: Generator) -> Tensor:
         """Some columns jump to an end of their budget, or anywhere within it; immutable ones are never drawn."""
-        movable = (self.lower < self.upper).any(0)
+        movable = self._movable_columns() if state.is_cpu else self._movable_at_first
         signs = torch.zeros_like(state)
-        if movable.any():
+        if len(movable):
             signs[:, movable] = random_signs(state[:, movable], share, generator)
         fresh = torch.where(uniform(state, generator) < 0.5, self.corner(signs, state), self.sample(generator))
         mutated = torch.where(signs != 0, fresh, state)

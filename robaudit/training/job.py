@@ -12,6 +12,7 @@ from robaudit.data.trained import encoded_as, trained_table
 from robaudit.errors import InputError
 from robaudit.execution.seeds import derive_seed
 from robaudit.pipeline.load import load_model
+from robaudit.pipeline.memory import stored
 from robaudit.pipeline.steps import prepare
 from robaudit.spec.data import DataSpec
 from robaudit.spec.manifest import TableRecord
@@ -53,14 +54,14 @@ def load_job(recipe: Recipe, device: str) -> Job:
     if recipe.training.privacy and recipe.validation and recipe.validation.public and not recipe.data.public:
         check_apart(data, held_out)
     held_out.check_labels(rule.learner.classes)
-    return Job(rule, _tensors(held_out, device), table=table)
+    return Job(rule, stored(held_out.x, held_out.y, device), table=table)
 
 
 def new_rule(pipeline: PipelineSpec, training: Training, data: Dataset, seed: int, device: str = "cpu") -> Rule:
     """The rule that `training` asks for, on a new model. Without `weights`, its start is drawn from `seed`."""
-    x, y = _tensors(data, device)
+    x, y = stored(data.x, data.y, device)
     # A layer may set itself up from the first inputs that it sees, which then must not be private ones.
-    sample = torch.zeros_like(x[:2]) if training.privacy else x
+    sample = (torch.zeros_like(x[:2]) if training.privacy else x[:2]).to(device)
     probabilities = pipeline.output == "probabilities"
     with withholding(False) if training.privacy else nullcontext():  # No record is in sight yet.
         model = load_model(pipeline.model, derive_seed(seed, "weights"))
@@ -78,7 +79,3 @@ def new_rule(pipeline: PipelineSpec, training: Training, data: Dataset, seed: in
 def _read(spec: DataSpec, recipe: Recipe) -> Dataset:
     bounds = recipe.pipeline.input.bounds
     return read_dataset(spec, bounds, recipe.seed, prepare)
-
-
-def _tensors(data: Dataset, device: str) -> tuple[Tensor, Tensor]:
-    return torch.from_numpy(data.x).to(device), torch.from_numpy(data.y).to(device)

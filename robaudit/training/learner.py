@@ -13,7 +13,7 @@ from robaudit.data.dataset import Bounds
 from robaudit.errors import InputError
 from robaudit.execution.cost import count_passes
 from robaudit.execution.functions import describe_failure
-from robaudit.pipeline.device import has_bfloat16
+from robaudit.pipeline.device import has_bfloat16, send
 from robaudit.pipeline.memory import halving, in_parts, keep_freed_blocks, raise_if_machine_failed, room
 from robaudit.pipeline.outputs import Head, HeadWatch, as_matrix, as_scores
 from robaudit.pipeline.precision import full_precision
@@ -128,11 +128,15 @@ class Learner:
 
     def predict(self, x: Tensor) -> Tensor:
         """The logits of any number of inputs, in eval mode and full precision."""
+
+        def scores(part: Tensor) -> Tensor:
+            # The copy is for a model that writes each answer into the same memory.
+            return as_scores(self._outputs(send(part, self.device)), self._head).clone()
+
         count_passes(forward=len(x))
         self.model.eval()
         with torch.no_grad(), full_precision(self.device):
-            # The copy is for a model that writes each answer into the same memory.
-            return in_parts(lambda part: as_scores(self._outputs(part), self._head).clone(), x, self.chunk_size)
+            return in_parts(scores, x, self.chunk_size)
 
     def _outputs(self, x: Tensor) -> Tensor:
         return as_matrix(self.model(self.inputs(x)), len(x))

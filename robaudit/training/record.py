@@ -92,5 +92,5 @@ def _validate(job: Job) -> Validation | None:
     if job.validation is None:
         return None
     x, y = job.validation
-    count = int((job.rule.learner.predict(x).argmax(1) == y).sum())
+    count = int((job.rule.learner.predict(x).argmax(1).to(y.device) == y).sum())
     return Validation(accuracy=count / len(y), count=count, of=len(y))

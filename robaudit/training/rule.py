@@ -10,6 +10,7 @@ from torch import Tensor
 
 from robaudit.errors import InputError
 from robaudit.execution.cost import count_passes
+from robaudit.pipeline.device import send
 from robaudit.spec.recipe import Training
 from robaudit.training.adversarial import worst_case
 from robaudit.training.augment import augment
@@ -49,8 +50,8 @@ class Rule:
 
     def examples(self, rows: Tensor, epochs_done: float) -> tuple[Tensor, Tensor]:
         """The inputs and labels to learn from: augmented, with noise, and attacked, as the recipe asks."""
-        rows = rows.to(self.x.device, non_blocking=True)
-        x, y, training = self.x.index_select(0, rows), self.y.index_select(0, rows), self.training
+        rows, training = send(rows, self.x.device), self.training
+        x, y = (send(whole.index_select(0, rows), self.learner.device) for whole in (self.x, self.y))
         if training.augment:
             x = augment(x, training.augment, self.learner.bounds)
         noise = torch.randn_like(x).mul_(training.noise.sigma) if training.noise else None

@@ -99,6 +99,10 @@ class SimulatedCuda(TorchFunctionMode):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "").partition(".")[0]
         if name in ("__get__", "__set__"):
             return self._attribute(func, args)
+        if name == "pin_memory":
+            if args[0].is_cuda:
+                raise Refused("a tensor on the device was to be pinned")
+            return args[0].clone()
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, *args, **kwargs)
         with torch._C.DisableTorchFunction():

@@ -9,6 +9,7 @@ from torch import Tensor
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_values
 from robaudit.execution.seeds import derive_seed
+from robaudit.pipeline.device import send
 from robaudit.pipeline.load import load_model
 from robaudit.pipeline.seeding import seeded
 from robaudit.result.evidence import Columns
@@ -62,8 +63,9 @@ class Federation:
         self._training = claim.training.local()
         module = load_model(pipeline.model, derive_seed(self._seed, "weights")).float()
         around = pipeline.input.bounds, pipeline.steps, pipeline.output == "probabilities"
-        self.model = FlatModel(Learner(module, setting.x, self._training, *around))
-        self._exact = Learner(module, setting.x, self._training.model_copy(update={"precision": "float32"}), *around)
+        sample = setting.x[:2].to(setting.test_x.device)
+        self.model = FlatModel(Learner(module, sample, self._training, *around))
+        self._exact = Learner(module, sample, self._training.model_copy(update={"precision": "float32"}), *around)
         self._check_batches()
         self.start = State(self.model.vector.clone())
         start = self.start.vector.cpu().numpy()
@@ -118,10 +120,10 @@ class Federation:
 
     def _update(self, client: int, state: State, plan: RoundPlan, number: int, corrupt_share: float | None) -> Tensor:
         setting = self.setting
-        rows = torch.from_numpy(self.rows[client]).to(setting.x.device)
-        data = setting.x.index_select(0, rows), setting.y.index_select(0, rows)
+        rows = send(torch.from_numpy(self.rows[client]), setting.x.device)
+        x, y = (send(whole.index_select(0, rows), state.vector.device) for whole in (setting.x, setting.y))
         seed = derive_seed(self._seed, "client", number, client)
-        local = Client(self.model, self._training, state.vector, *data, seed)
+        local = Client(self.model, self._training, state.vector, x, y, seed)
         if corrupt_share is None:
             return local.honest_update()
         stamp = self._parts[client] if plan.attacker and plan.attacker.type == "distributed" else setting.stamp

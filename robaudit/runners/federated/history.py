@@ -93,7 +93,7 @@ class History:
 
     def _attribution(self, node: Node) -> Columns:
         def attribute() -> Columns:
-            with seeded(0, self._setting.x.device):
+            with seeded(0, self._setting.test_x.device):
                 return self._federation.attribute(self._state(node))
 
         return self._store.cached(hash_values("attribution", node.key, self._setting.test_key), attribute)
@@ -116,7 +116,7 @@ class History:
             return self._federation.start
         if (arrays := self._store.get(node.key)) is None:
             return None
-        tensors = {name: torch.from_numpy(array).to(self._setting.x.device) for name, array in arrays.items()}
+        tensors = {name: torch.from_numpy(array).to(self._setting.test_x.device) for name, array in arrays.items()}
         return State(tensors.pop("model"), {int(client): history for client, history in tensors.items()})
 
     def _keep(self, node: Node, state: State) -> None:

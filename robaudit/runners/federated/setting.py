@@ -11,6 +11,7 @@ from robaudit.data.row_keys import row_keys
 from robaudit.errors import InputError
 from robaudit.execution.functions import hash_function
 from robaudit.execution.hashing import hash_values
+from robaudit.pipeline.memory import stored
 from robaudit.runners.context import Context
 from robaudit.runners.federated.trigger import Stamp, make_stamp
 from robaudit.spec.federated import FederatedClaim
@@ -27,6 +28,7 @@ class Setting:
     seed: int
     train: Dataset
     x: Tensor
+    """On the host, as y is, if it would crowd the GPU."""
     y: Tensor
     test_x: Tensor
     test_y: Tensor
@@ -47,7 +49,7 @@ def load_setting(claim: FederatedClaim, context: Context) -> Setting:
     _check_data(claim, train, test, classes)
     bounds = pipeline.input.bounds or (float(train.x.min()), float(train.x.max()))
     stamp = make_stamp(backdoor.trigger, train.x.shape[1:], bounds, device)
-    x, y, test_x, test_y = (torch.from_numpy(array).to(device) for array in (train.x, train.y, test.x, test.y))
+    test_x, test_y = (torch.from_numpy(array).to(device) for array in (test.x, test.y))
     base = test_x[test_y == backdoor.base_class]
     if torch.equal(stamped := stamp(base), base):
         raise InputError("backdoor.trigger: changes no base-class test image; move it, or give it another `value`")
@@ -58,7 +60,7 @@ def load_setting(claim: FederatedClaim, context: Context) -> Setting:
         [backdoor.base_class, backdoor.target_class, backdoor.poison_fraction],
         [stamp.pattern.cpu().numpy(), stamp.opacity.cpu().numpy()],
     )
-    tensors = x, y, test_x, test_y
+    tensors = *stored(train.x, train.y, device), test_x, test_y
     keys = training_key, hash_values(test.x, test.y)
     return Setting(claim, pipeline, context.spec.seed, train, *tensors, classes, stamp, stamped, *keys)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from robaudit.errors import InputError
+from robaudit.pipeline.device import send
 from robaudit.spec.mechanism import DpSgd, Gep
 from robaudit.spec.private_training import DpSgdTraining, GepTraining
 from robaudit.spec.recipe import Training
@@ -69,10 +70,10 @@ class DpSgdRule(PrivateRule):
         return total
 
     def draw_noise(self, count: int, clip_norm: float) -> Tensor:
-        return self.randomness.normal(count, self.noise * clip_norm).to(self.learner.device, non_blocking=True)
+        return send(self.randomness.normal(count, self.noise * clip_norm), self.learner.device)
 
     def random_labels(self, count: int) -> Tensor:
-        return torch.randint(self.learner.classes, (count,)).to(self.learner.device, non_blocking=True)
+        return send(torch.randint(self.learner.classes, (count,)), self.learner.device)
 
     def statistics(self) -> dict[str, Any]:
         x, y = self.given.public_x, self.given.public_y

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from robaudit.errors import InputError
+from robaudit.pipeline.device import send
 from robaudit.pipeline.kernels import product
 from robaudit.spec.mechanism import Gep
 from robaudit.spec.private_training import GepTraining
@@ -89,7 +90,7 @@ class GepRule(DpSgdRule):
         """For each group, orthonormal columns near the top singular vectors of the public points' gradients."""
         labels = self.random_labels(len(self._anchors))
         bases = [
-            self.randomness.normal(width * rank).view(width, rank).to(self.learner.device, non_blocking=True)
+            send(self.randomness.normal(width * rank).view(width, rank), self.learner.device)
             for width, rank in zip(self._widths, self.ranks, strict=True)
         ]
         for _ in range(self.privacy.power_iterations):

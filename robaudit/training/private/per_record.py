@@ -100,7 +100,7 @@ class PerRecord:
         self._learner, self._losses = learner, _Loss(learner)
         self._places = {id(parameter): place for place, parameter in enumerate(learner.parameters)}
         rows = torch.linspace(0, len(y) - 1, 2 * _PROBED_RECORDS, dtype=torch.float64).long().to(x.device)
-        (x, others), y = x[rows].chunk(2), y[rows[:_PROBED_RECORDS]]
+        (x, others), y = x[rows].to(learner.device).chunk(2), y[rows[:_PROBED_RECORDS]].to(learner.device)
         with _unchanged(learner), full_precision(x.device):
             self.keeps_records_apart = False
             self.way = self._choose(x, others, y)
@@ -130,9 +130,13 @@ class PerRecord:
             return None
         count_passes(backward=len(y) + filling)
         norms = torch.stack([piece.squared_norms() for piece in pieces.values()]).sum(0).sqrt()
-        if (finite := norms.isfinite()).all():
-            return Chunk(norms[: len(y)], pieces, filling, self._learner.parameters)
-        return self._chunk(x[finite[: len(y)]], y[finite[: len(y)]], 0)
+        finite = norms.isfinite()
+        if not finite.is_cpu:  # To ask whether there is such a record would mean waiting for the GPU.
+            norms = norms.where(finite, 0)
+            pieces = {place: pieces.pop(place).only(finite) for place in list(pieces)}
+        elif not finite.all():
+            return self._chunk(x[finite[: len(y)]], y[finite[: len(y)]], 0)
+        return Chunk(norms[: len(y)], pieces, filling, self._learner.parameters)
 
     def _pieces(self, x: Tensor, y: Tensor) -> Pieces:
         if self.way == "one_pass":

@@ -27,6 +27,10 @@ class Dense:
     def dense(self) -> Tensor:
         return self.arrange(self.values)
 
+    def only(self, records: Tensor) -> "Dense":
+        """With zeros for the records outside a mask, whatever they held."""
+        return Dense(self.values.where(records[:, None], 0), self.arrange)
+
     def held(self) -> int:
         """How many numbers this form keeps."""
         return self.values.numel()
@@ -58,6 +62,10 @@ class Outer:
     def dense(self) -> Tensor:
         return self.arrange(product(self.outputs.mT, self.inputs).flatten(1))
 
+    def only(self, records: Tensor) -> "Outer":
+        outputs, inputs = (side.where(records[:, None, None], 0) for side in (self.outputs, self.inputs))
+        return Outer(outputs, inputs, self.arrange)
+
     def held(self) -> int:
         return self.outputs.numel() + self.inputs.numel()
 
@@ -72,22 +80,27 @@ class Rows:
     """(records, positions, width)."""
     height: int
 
-    def _cells(self) -> Tensor:
-        return (self.rows + self.height * torch.arange(len(self.rows), device=self.rows.device)[:, None]).flatten()
+    def _by_record(self, places: Tensor, count: int) -> Tensor:
+        """(records, count, width): the outputs, added up at these places in a table for each record."""
+        cells = places + count * torch.arange(len(places), device=places.device)[:, None]
+        return self._added(cells.flatten(), self.outputs, len(places) * count).unflatten(0, (-1, count))
 
     def _added(self, places: Tensor, outputs: Tensor, count: int) -> Tensor:
         return outputs.new_zeros(count, outputs.shape[2]).index_add_(0, places, outputs.flatten(0, 1))
 
     def squared_norms(self) -> Tensor:
-        cells, places = self._cells().unique(return_inverse=True)
-        squares = self._added(places, self.outputs, len(cells)).square().sum(1)
-        return squares.new_zeros(len(self.rows)).index_add_(0, cells // self.height, squares)
+        rows = self.rows.contiguous()
+        ranks = torch.searchsorted(rows.sort(1).values, rows)  # The same for each use of a row.
+        return self._by_record(ranks, rows.shape[1]).square_().sum((1, 2))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return self._added(self.rows.flatten(), self.outputs * weights[:, None, None].to(self.outputs), self.height)
 
     def dense(self) -> Tensor:
-        return self._added(self._cells(), self.outputs, len(self.rows) * self.height).unflatten(0, (-1, self.height))
+        return self._by_record(self.rows, self.height)
+
+    def only(self, records: Tensor) -> "Rows":
+        return Rows(self.rows, self.outputs.where(records[:, None, None], 0), self.height)
 
     def held(self) -> int:
         return self.outputs.numel()
