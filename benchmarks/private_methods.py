@@ -1,6 +1,6 @@
 """The private trainers against each other: the three convex methods beside diffprivlib, and GEP beside DP-SGD.
 
-python -m benchmarks.private_methods [convex] [gep]
+python -m benchmarks.private_methods [convex] [speed] [gep]
 
 Every method gets the same number of trial settings, judged on points that are neither trained on nor tested on.
 """
@@ -23,6 +23,7 @@ from robaudit.spec.recipe import Training
 from robaudit.training.job import new_rule
 from robaudit.training.loop import fit
 
+DIFFPRIVLIB = "diffprivlib", "diffprivlib==0.6.6", "scikit-learn==1.7.2"
 DELTA, SEEDS, TUNING_SEEDS, ROW_NORM = 1e-5, 20, 4, 3.3
 REGULARIZATIONS = 3e-4, 1e-3, 3e-3, 1e-2, 3e-2, 1e-1
 # Scales that anyone could name without seeing the table.
@@ -49,6 +50,11 @@ def answers(learner, x):
     return learner.predict(torch.from_numpy(x)).argmax(1).numpy()
 
 
+def within_norm(x):
+    limit = (0.999 * ROW_NORM**2 - 1) ** 0.5
+    return np.ascontiguousarray(x * np.minimum(1, limit / np.linalg.norm(x, axis=1, keepdims=True)))
+
+
 def read_adult():
     """Adult (Becker and Kohavi, UCI, CC BY 4.0), shuffled, with rows already within the norm that all methods use."""
     with (SHARED / "data" / "tabular" / "adult.csv").open() as file:
@@ -57,12 +63,11 @@ def read_adult():
     for name in CATEGORIES:
         columns += [[row[name] == value for row in table] for value in sorted({row[name] for row in table})]
     x, order = np.array(columns, np.float32).T, np.random.default_rng(0).permutation(len(table))
-    x *= np.minimum(1, np.sqrt(0.999 * ROW_NORM**2 - 1) / np.linalg.norm(x, axis=1, keepdims=True))
-    return np.ascontiguousarray(x[order]), np.array([row["income"] == ">50K" for row in table], np.int64)[order]
+    return within_norm(x[order]), np.array([row["income"] == ">50K" for row in table], np.int64)[order]
 
 
 def our_logistic(privacy, x, y, epsilon, regularization, public=None):
-    net = {"type": "linear", "input_shape": x.shape[1], "classes": 2}
+    net = {"type": "linear", "input_shape": x.shape[1], "classes": int(y.max()) + 1}
     privacy = privacy | {"epsilon": epsilon, "regularization": regularization, "row_norm": ROW_NORM}
     privacy |= {"public_data": {"path": public}} if public else {}
     # The step is 1 over the loss's smoothness; more budget pays for more steps.
@@ -79,7 +84,7 @@ def peer_logistic(x, y, epsilon, regularization, public=None):
 
 
 def convex(folder):
-    use_peer("diffprivlib", "diffprivlib==0.6.6", "scikit-learn==1.7.2")
+    use_peer(*DIFFPRIVLIB)
     (x, tune_x, test_x), (y, tune_y, test_y) = (np.split(array, [7000, 8000]) for array in read_adult())
     np.savez(folder / "public.npz", x=tune_x)
     trainers = {name: partial(our_logistic, privacy, x, y) for name, privacy in CONVEX.items()}
@@ -100,6 +105,26 @@ def convex(folder):
                 row |= {"minimum curvature": curvature["minimum"], "expected curvature": curvature["expected"]}
             rows.append(row)
     publish("private_convex", [*rows, {"method": "always the larger class", "accuracy %": 100 * np.mean(test_y == 0)}])
+
+
+def speed(folder):
+    """Objective perturbation at ε = 1 and equal λ. Our time includes building the model and the run's record."""
+    use_peer(*DIFFPRIVLIB)
+    (x, y), (images, labels) = read_adult(), read_split("train")
+    images = within_norm(grey_levels((0, 1))[images[:20_000]].reshape(20_000, -1))
+    cases = {
+        "Adult": (x[:7000], y[:7000], 15),
+        "Fashion-MNIST, two classes": (images, labels[:20_000] % 2, 3),
+        "Fashion-MNIST, ten classes": (images, labels[:20_000], 1),
+    }
+    rows, trainers = [], (partial(our_logistic, CONVEX["objective"]), peer_logistic)
+    for name, (x, y, repeats) in cases.items():
+        for value in (0.03, 0.003):
+            times = [[timed(partial(trainer, x, y, 1, value))[1] for trainer in trainers] for _ in range(repeats)]
+            ours, theirs = 1000 * np.median(times, 0)
+            row = {"data": name, "shape": x.shape, "lambda": value}
+            rows.append(row | {"ms": ours, "diffprivlib ms": theirs, "ratio": theirs / ours})
+    publish("private_convex_speed", rows)
 
 
 def gep(folder):
@@ -125,6 +150,6 @@ def gep(folder):
 
 
 if __name__ == "__main__":
-    for part in sys.argv[1:] or ("convex", "gep"):
+    for part in sys.argv[1:] or ("convex", "speed", "gep"):
         with tempfile.TemporaryDirectory() as scratch:
-            {"convex": convex, "gep": gep}[part](Path(scratch))
+            {"convex": convex, "speed": speed, "gep": gep}[part](Path(scratch))

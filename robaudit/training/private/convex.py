@@ -37,8 +37,8 @@ class _ConvexRule(PrivateRule):
         if not np.allclose(self._rows(x[-1:]), self.rows[-1:], atol=1e-4 * self.privacy.row_norm):
             raise self._not_convex("this model's features for one record depend on the others")
         self._public_rows = None if given.public_x is None else self._rows(given.public_x)
-        targets = np.eye(learner.classes)[y.cpu().numpy()]
-        self.targets = targets[:, 1:] if learner.classes == 2 else targets
+        targets = y.cpu().numpy() == np.arange(1 if learner.classes == 2 else 0, learner.classes)[:, None]
+        self.targets = targets.astype(np.float64).T  # Laid out as `probabilities` are.
         self.shape = (self.targets.shape[1], self.rows.shape[1])
         self.lipschitz = lipschitz(self.shape[0], self.privacy.row_norm)
         self._path: list[dict[str, float]] = []
@@ -57,16 +57,23 @@ class _ConvexRule(PrivateRule):
         raise self._not_convex("this model is not convex: it trains more than one linear layer")
 
     def _rows(self, x: Tensor) -> np.ndarray:
-        calls: list[tuple[Tensor, Tensor]] = []
-        with self._layer.register_forward_hook(lambda _, inputs, output: calls.append((inputs[0], output.clone()))):
+        width = self._layer.in_features
+        rows, calls = np.empty((len(x), width + (self._layer.bias is not None))), list[Tensor]()
+
+        def note(layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
+            start = sum(map(len, calls))
+            place = torch.from_numpy(rows)[start : start + len(output), :width]
+            if place.shape == inputs[0].shape:  # Any other call is refused below.
+                place.copy_(inputs[0])
+            calls.append(output.clone())
+
+        with self._layer.register_forward_hook(note):
             logits = self.learner.predict(x)
-        features, outputs = (torch.cat(side) for side in zip(*calls, strict=True)) if calls else (x[:0], x[:0])
+        outputs = torch.cat(calls) if calls else x[:0]
         if outputs.ndim != 2 or len(outputs) != len(x) or not _same_scores(outputs, logits):
             raise self._not_convex("this model is not convex: its scores are not those of its linear layer")
-        rows = np.nan_to_num(features.cpu().double().numpy(), posinf=0, neginf=0)
-        if self._layer.bias is not None:
-            rows = np.column_stack([rows, np.ones(len(rows))])
-        return rows / np.maximum(1, np.linalg.norm(rows, axis=1, keepdims=True) / self.privacy.row_norm)
+        rows[:, width:] = 1
+        return _clip_rows(rows, self.privacy.row_norm)
 
     def as_parameters(self, weights: np.ndarray) -> list[Tensor]:
         """Two outputs share a binary model's weights, one half each way."""
@@ -97,9 +104,21 @@ class _ConvexRule(PrivateRule):
         return {"curvature": {"minimum": least, "expected": expected, "path": self._path}}
 
 
+def _clip_rows(rows: np.ndarray, row_norm: float) -> np.ndarray:
+    """In place. What is not finite counts as 0."""
+    squares = np.vecdot(rows, rows)
+    if not np.isfinite(squares).all():
+        squares = np.vecdot(np.nan_to_num(rows, copy=False, posinf=0, neginf=0), rows)
+    if squares.max() > row_norm**2:
+        rows *= row_norm / np.maximum(row_norm, np.sqrt(squares))[:, None]
+    return rows
+
+
 def _same_scores(outputs: Tensor, logits: Tensor) -> bool:
     if outputs.shape[1] == 1:
         outputs = torch.cat([torch.zeros_like(outputs), outputs], 1)
+    if torch.equal(outputs, logits):
+        return True
     return outputs.shape == logits.shape and torch.allclose(
         outputs.float().softmax(1), logits.float().softmax(1), atol=1e-5, equal_nan=True
     )
@@ -167,10 +186,8 @@ class MinimiserRule(_ConvexRule):
         return self._mechanism
 
     def finish(self, steps_charged: int) -> dict[str, Any]:
-        if self.privacy.method == "output_perturbation":
-            self.set_weights(self._noisy_minimiser())
-        else:  # The proof is for two classes, so more are fitted one against the rest, and share the budget.
-            self.set_weights(np.concatenate([self._tilted_minimiser(column[:, None]) for column in self.targets.T]))
+        noisy_output = self.privacy.method == "output_perturbation"
+        self.set_weights(self._noisy_minimiser() if noisy_output else self._tilted_minimiser())
         return super().finish(steps_charged)
 
     def _noisy_minimiser(self) -> np.ndarray:
@@ -186,14 +203,15 @@ class MinimiserRule(_ConvexRule):
             noise = self.randomness.gamma_norm(weights.size, sensitivity / mechanism.epsilon)
         return weights + noise.reshape(self.shape)
 
-    def _tilted_minimiser(self, targets: np.ndarray) -> np.ndarray:
+    def _tilted_minimiser(self) -> np.ndarray:
+        """The proof is for two classes, so more are fitted one against the rest, and share the budget."""
         assert self._mechanism.epsilon
         (records, width), row_norm = self.rows.shape, self.privacy.row_norm
         regularization, noise_epsilon = objective_budget(
             self._mechanism.epsilon / self.shape[0], records, self.privacy.regularization, row_norm
         )
-        tilt = self.randomness.gamma_norm(width, 2 * row_norm / noise_epsilon) / records
-        return Objective(self.rows, targets, regularization, tilt).minimise(row_norm)
+        tilt = np.stack([self.randomness.gamma_norm(width, 2 * row_norm / noise_epsilon) for _ in self.targets.T])
+        return Objective(self.rows, self.targets, regularization, tilt / records, apart=True).minimise(row_norm)
 
 
 def objective_budget(epsilon: float, records: int, regularization: float, row_norm: float) -> tuple[float, float]:

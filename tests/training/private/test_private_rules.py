@@ -170,6 +170,31 @@ def test_objective_noise_can_be_read_back_from_the_minimiser(classes):
     assert np.mean(lengths) == pytest.approx(6 * 2 * 2 / left, rel=0.08)
 
 
+@pytest.mark.parametrize("regularization", [0.1, 1e-5, 1e-9])
+@pytest.mark.parametrize(("records", "width"), [(300, 6), (12, 20)])
+@pytest.mark.parametrize(("weight_rows", "apart"), [(1, False), (4, False), (4, True)])
+def test_the_minimiser_is_exact_however_rough_its_hessian(weight_rows, apart, records, width, regularization):
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(records, width)) * np.logspace(-3, 0, width)
+    rows[:, 0] = rows[:, -1]
+    rows /= np.linalg.norm(rows, axis=1).max()
+    targets = np.eye(4)[(rows @ rng.normal(size=(width, 4))).argmax(1), :weight_rows]  # Separable, the hardest case.
+    tilt = rng.normal(size=(weight_rows, width)) * regularization
+    weights = torch.from_numpy(logistic.Objective(rows, targets, regularization, tilt, apart).minimise(1))
+    logits, targets = torch.from_numpy(rows) @ weights.requires_grad_().T, torch.from_numpy(targets)
+    loss = F.cross_entropy if weight_rows > 1 and not apart else F.binary_cross_entropy_with_logits
+    rest = (regularization / 2 * weights + torch.from_numpy(tilt)) * weights
+    (gradient,) = torch.autograd.grad(loss(logits, targets, reduction="sum") / records + rest.sum(), weights)
+    assert gradient.norm(dim=1 if apart else None).max() <= 1.001e-11
+
+
+def test_each_class_has_objective_noise_of_its_own():
+    rule, weights = released({"method": "objective_perturbation", "epsilon": 12}, 3)
+    plain = logistic.Objective(rule.rows, rule.targets, 0.01, apart=True)
+    noise = np.array([plain.gradient(one) for one in weights]).transpose(1, 0, 2).reshape(3, -1)
+    np.testing.assert_allclose(np.corrcoef(noise), np.eye(3), atol=0.15)
+
+
 def test_a_small_budget_raises_the_regularization():
     assert objective_budget(0.1, 200, 1e-4, 1) == pytest.approx((0.25 / (200 * math.expm1(0.025)), 0.05))
 
