@@ -2,23 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from robaudit.api.draft_data import data_keys
 from robaudit.data.dataset import open_source
-from robaudit.data.labels import LABEL_COLUMNS
 from robaudit.data.layout import Column
 from robaudit.data.selection import value_key
 from robaudit.data.source import Source
-from robaudit.data.table import column_key, is_table, read_table
 from robaudit.errors import InputError
 from robaudit.pipeline.card import card_of
 from robaudit.pipeline.load import load_model
 from robaudit.pipeline.onnx.module import OnnxModel
 from robaudit.pipeline.opaque import Opaque
+from robaudit.pipeline.pipeline import Pipeline
 from robaudit.spec.data import DataSpec
 from robaudit.spec.load import load
 from robaudit.spec.manifest import is_manifest
@@ -28,13 +29,21 @@ Line = tuple[str, str]
 """The text, and a comment on it."""
 _LOOKED_AT = 1000
 _SAMPLE, _LARGE_SAMPLE, _LARGE_INPUT = 100, 20, 50_000
+_GUESSES = {
+    "arrays": "a guess",
+    "label_column": "the true answers",
+    "features": "a guess: the model's inputs, in its order",
+}
 
 
 def draft(model_keys: dict[str, Any], path: Path, labels: str | None, written: Callable[[Any], str]) -> list[Line]:
     model_spec = load(ModelSpec, model_keys)
     model = load_model(model_spec)
-    keys = {"path": path} | _label_keys(path, labels)
+    keys = {"path": path} | data_keys(path, labels, model)
     source = open_source(load(DataSpec, keys))
+    if not path.is_dir() and _is_channels_last(source.read(np.arange(1))[0], model):
+        keys["channels_last"] = True
+        source = open_source(load(DataSpec, keys))
     rows = np.linspace(0, source.size - 1, min(source.size, _LOOKED_AT), dtype=int)
     seen = None if path.is_dir() else source.read(rows)[0]
     parts = _Draft(model, source, seen, written)
@@ -46,26 +55,25 @@ def draft(model_keys: dict[str, Any], path: Path, labels: str | None, written: C
         (f"  model: {written(model_keys)}", ""),
         *(() if trained else parts.input_lines()),
         ("data:", ""),
-        *((f"  {key}: {written(value)}", "") for key, value in keys.items()),
+        *((f"  {key}: {written(value)}", _GUESSES.get(key, "")) for key, value in keys.items()),
         *parts.data_lines(path),
         ("claims:", ""),
         *parts.claim_lines(),
     ]
 
 
-def _label_keys(path: Path, labels: str | None) -> dict[str, Any]:
-    if path.is_file() and is_table(path):
-        names = read_table(path).names
-        usual = [name for name in names if column_key(name) in LABEL_COLUMNS]
-        return {"label_column": labels or (usual or names)[-1]}
-    tables = [file for file in sorted(path.iterdir()) if is_table(file)] if path.is_dir() else []
-    beside = [file for file in tables if "label" in file.name.lower() or file.suffix.lower() == ".csv"]
-    by_class = path.is_dir() and any(item.is_dir() and item.name[0] != "." for item in path.iterdir())
-    if labels or (len(beside) == 1 and not by_class):
-        return {"labels": Path(labels).resolve() if labels else beside[0]}
-    if path.suffix.lower() == ".npy":
-        raise InputError(f"{path}: holds no labels; name their file with --labels")
-    return {}
+def _is_channels_last(x: np.ndarray, model: nn.Module) -> bool:
+    """Three axes may be grey images without their channel, or sequences; only the model can tell."""
+    if x.ndim == 3:
+        return not _takes(model, x) and _takes(model, x[:, None])
+    return x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4
+
+
+def _takes(model: nn.Module, x: np.ndarray) -> bool:
+    try:
+        return bool(Pipeline(model).check_fits(x[[0, 0]]))
+    except InputError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -96,7 +104,10 @@ class _Draft:
             yield f"  input: {{range: [0, {self.top}]}}", "a guess; eps is in these units, and 8-bit pixels map onto it"
         if self.is_images and self.top and not card_of(self.model).normalize:
             yield "  # steps:", "if the model was trained on normalised inputs, say how"
-            yield "  #   - normalize: {mean: [0.485, 0.456, 0.406], std: [0.229, 0.224, 0.225]}", ""
+            is_grey = self.seen is not None and self.seen.shape[1] == 1
+            mean, std = ([0.5], [0.5]) if is_grey else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+            example = {"mean": [round(self.top * m, 3) for m in mean], "std": [round(self.top * s, 3) for s in std]}
+            yield f"  #   - normalize: {self.written(example)}", ""
         if names := self._unmatched_names():
             yield f"  classes: {self.written(names)}", "a guess: the labels, sorted. Put them in the model's order"
 
@@ -110,18 +121,13 @@ class _Draft:
     def data_lines(self, path: Path) -> Iterator[Line]:
         large = self.seen is None or self.seen[0].size > _LARGE_INPUT
         yield f"  sample: {_LARGE_SAMPLE if large else _SAMPLE}", f"at random, of {self.source.size:,}; raise it later"
-        if self.seen is not None and self.seen.ndim == 4 and self.seen.shape[3] in (1, 3) and self.seen.shape[1] > 4:
-            yield "  channels_last: true", ""
         if path.is_dir() and not card_of(self.model).prepare:
             yield from self._prepare_lines(path)
-        if layout := self.source.layout:
-            yield f"  features: {self.written(layout.names)}", "a guess: the model's inputs, in its order"
-            if categorical := [column for column in layout.columns if column.categories]:
-                yield "  encoding: one_hot", "or ordinal; for a model that takes one row of numbers"
-                yield "  categories:", "a guess: those in the table, sorted. List the model's, in its order"
-                yield from (
-                    (f"    {self.written(one.name)}: {self.written(one.categories)}", "") for one in categorical
-                )
+        layout = self.source.layout
+        if categorical := [column for column in (layout.columns if layout else ()) if column.categories]:
+            yield "  encoding: one_hot", "or ordinal; for a model that takes one row of numbers"
+            yield "  categories:", "a guess: those in the table, sorted. List the model's, in its order"
+            yield from ((f"    {self.written(one.name)}: {self.written(one.categories)}", "") for one in categorical)
 
     def _prepare_lines(self, path: Path) -> Iterator[Line]:
         from PIL import Image
@@ -168,6 +174,19 @@ class _Draft:
         assert self.seen is not None
         return f"{0.01 if self.top else float(self.seen.std()) / 20 or 0.01:.1g}"
 
+    @cached_property
+    def _ends(self) -> dict[str, list[int]]:
+        """The least and the greatest value of each column of whole numbers that has two, over the whole table."""
+        assert self.source.layout
+        whole = [column for column in self.source.layout.columns if column.whole and not column.categories]
+        least, most = np.full((2, len(whole)), np.nan)
+        for start in range(0, self.source.size, _LOOKED_AT):
+            rows = self.source.read(np.arange(start, min(start + _LOOKED_AT, self.source.size)))[0]
+            values = rows[:, [column.positions[0] for column in whole]]
+            least, most = np.fmin(least, np.fmin.reduce(values)), np.fmax(most, np.fmax.reduce(values))
+        ends = zip(whole, least, most, strict=True)
+        return {column.name: [int(low), int(high)] for column, low, high in ends if 0 < high - low < np.inf}
+
     def _feature_line(self, column: Column) -> Line:
         assert self.seen is not None
         keys: dict[str, Any] = {"columns": [column.name]}
@@ -176,4 +195,6 @@ class _Draft:
         values = column.values(self.seen)
         eps = float(f"{values[np.isfinite(values)].std() / 10 if np.isfinite(values).any() else 1:.1g}") or 0.01
         keys |= {"eps": max(1, round(eps)), "integer": True} if column.whole else {"eps": eps}
+        if column.whole and (ends := self._ends.get(column.name)):  # or a flag could become 2, and a count -1
+            keys["range"] = ends
         return f"        - {self.written(keys)}", ""

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from robaudit.api.validate import Validation, validate
 from robaudit.errors import InputError
 from robaudit.execution.trust import allowing_code
 from robaudit.spec.document import parse_document
+from robaudit.spec.manifest import MANIFEST, is_manifest, read_manifest
 
 _HEAD = "# Written by `robaudit init`. For an editor's completion, see `robaudit schema`.\n"
 
@@ -21,12 +23,15 @@ def init(
     *,
     to: Location = "audit.yaml",
     weights: Location | None = None,
+    args: Mapping[str, Any] | None = None,
     labels: Location | None = None,
     allow_code: bool = False,
 ) -> Validation:
-    """Write the spec `to`. `labels` is a file of labels, or a table's column. The result tells of its first batch.
+    """Write the spec `to`. The result tells of its first batch.
 
-    If the spec does not run as it is, it is still written, and the result's `problem` says what to change.
+    `weights` and `args` go with a factory; the weights may be a training manifest. `labels` is a file of labels, or a
+    table's column. If the spec does not run as it is, it is still written, and the result's `problem` says what to
+    change.
     """
     target = Path(to)
     if target.exists():
@@ -34,7 +39,7 @@ def init(
     folder = target.absolute().parent
     if not Path(data).exists():
         raise InputError(f"{data}: does not exist; name a folder of images, a table, or an .npz, .npy or IDX file")
-    keys = _model_keys(str(model), weights)
+    keys = _with_weights(_model_keys(str(model)), weights, args)
 
     from robaudit.api.draft import draft  # loads torch
 
@@ -51,18 +56,34 @@ def init(
     return validate(target, allow_code=allow_code)[0]
 
 
-def _model_keys(model: str, weights: Location | None) -> dict[str, Any]:
-    given = {"weights": Path(weights).resolve()} if weights else {}
-    file, _, function = model.rpartition(":")
+def _with_weights(keys: dict[str, Any], weights: Location | None, args: Mapping[str, Any] | None) -> dict[str, Any]:
+    if (weights or args) and "factory" not in keys:
+        raise InputError("--weights and --arg go with a model like nets.py:build; any other is whole, so remove them")
+    file = _file(weights) if weights else None
+    if file and is_manifest(file):
+        keys, args = {"path": file} | keys, args or read_manifest(file).pipeline.args
+    elif file:
+        keys = keys | {"weights": file}
+    return keys | ({"args": dict(args)} if args else {})
+
+
+def _file(location: Location) -> Path:
+    """The folder that `robaudit train` wrote stands for its manifest."""
+    path = Path(location).resolve()
+    return path / MANIFEST if (path / MANIFEST).is_file() else path
+
+
+def _model_keys(model: str) -> dict[str, Any]:
+    file, _, function = model.removesuffix("()").rpartition(":")
     if re.match(r"https?://", model):
-        return {"url": model} | given
+        return {"url": model}
     if Path(model).exists():
-        return {"path": Path(model).resolve()} | given
+        return {"path": _file(model)}
     if file and function.isidentifier():
-        return {"factory": f"{Path(file).resolve()}:{function}" if file.endswith(".py") else model} | given
+        return {"factory": f"{Path(file).resolve() if file.endswith('.py') else file}:{function}"}
     is_file = Path(model).suffix.lower() in (".onnx", ".json", ".pt", ".pth", ".pkl", ".joblib", ".safetensors", ".py")
     if re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) and not is_file and not Path(model).parent.exists():
-        return {"hub": model} | given
+        return {"hub": model}
     raise InputError(f"{model}: does not exist; give a file or folder, nets.py:build, a Hugging Face id, or a URL")
 
 

@@ -7,10 +7,11 @@ import numpy as np
 from robaudit.data.arrays import map_array, read_arrays
 from robaudit.data.graphs import EDGES, check_masks, checked_edges, without_unused_labels
 from robaudit.data.idx import is_idx, labels_beside, read_idx
-from robaudit.data.labels import label_column
+from robaudit.data.labels import from_one_hot, label_column
 from robaudit.data.source import Source, check_keys
 from robaudit.data.table import is_table, read_table
 from robaudit.errors import InputError
+from robaudit.spec.base import suggest
 from robaudit.spec.data import DataSpec
 
 SELECTED = "robaudit_selected_rows"
@@ -18,14 +19,16 @@ SELECTED = "robaudit_selected_rows"
 
 
 def array_source(spec: DataSpec, needs_labels: bool) -> Source:
-    check_keys(spec, "a file of arrays", "labels", "channels_last", *["label_column"] * bool(spec.labels))
+    check_keys(spec, "a file of arrays", "arrays", "labels", "channels_last", *["label_column"] * bool(spec.labels))
     path, arrays = spec.path, _arrays(spec)
     if "x" not in arrays or (needs_labels and "y" not in arrays):
         if list(arrays) == ["x"]:
             raise InputError(f"{path}: holds no labels; name their file with `labels`")
         found = ", ".join(map(repr, arrays)) or "no named array"
-        raise InputError(f"{path}: needs the arrays x and y, but has {found}; use numpy.savez(file, x=..., y=...)")
+        fix = "name two of them, like `arrays: {x: images, y: labels}`" if arrays else "use numpy.savez(file, x=, y=)"
+        raise InputError(f"{path}: needs the arrays x and y, but has {found}; {fix}")
     x, y, index = _inputs(arrays.pop("x"), spec), arrays.pop("y", None), arrays.pop(SELECTED, None)
+    y = None if y is None else from_one_hot(y)
     if y is not None and (y.shape not in {(len(x),), (len(x), 1)} or y.dtype.kind not in "biufUS"):
         raise InputError(
             f"{spec.labels or path}: y has shape {y.shape} and type {y.dtype}, but x has {len(x)} points; "
@@ -56,6 +59,10 @@ def _arrays(spec: DataSpec) -> dict[str, np.ndarray]:
         arrays = {"x": map_array(spec.path)}
     else:
         arrays = {name or "x": array for name, array in read_arrays(spec.path).items()}
+    for key, name in dict(spec.arrays or {}).items():
+        if name.lower() not in (key, *arrays):
+            raise InputError(f"{spec.path}: has no array {name!r}; {suggest(name, arrays)}")
+    arrays |= {key: arrays[name.lower()] for key, name in dict(spec.arrays or {}).items() if name.lower() != key}
     return arrays | (_label_arrays(labels, spec.label_column) if labels else {})
 
 

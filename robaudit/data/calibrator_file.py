@@ -31,6 +31,8 @@ class FittedOn(Strict):
 
     file: str
     """The file's SHA-256."""
+    array: str = "x"
+    """The one that held the inputs, since an .npz file may hold several splits."""
     rows: list[Index]
 
 

@@ -31,6 +31,12 @@ HELD_VALUES = 1 << 26
 """Inputs with more values than this stay in their files."""
 _PART_VALUES, _CACHED_VALUES = 1 << 22, 1 << 19
 _LARGE_INPUT = 100_000
+_OTHER_FORMS = {
+    (".xlsx", ".xls", ".ods"): 'is a workbook; save its sheet as "CSV UTF-8"',
+    (".zip", ".tar", ".tar.gz", ".tgz", ".csv.gz", ".tsv.gz"): "is packed; unpack it, and name what it holds",
+    (".jpg", ".jpeg", ".png"): "is one image; name a folder of images, with a subfolder for each class",
+    (".pt", ".pth", ".pkl", ".h5", ".hdf5", ".mat"): "is not read as data; save it with numpy.savez(file, x=, y=)",
+}
 
 
 @dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Dataset:
     """(2, edges), if the points are all the nodes of a graph."""
     layout: Layout | None = None
     """If the points are the rows of a table."""
+    array: str = "x"
+    """Which of an .npz file's arrays holds the inputs."""
 
     def __len__(self) -> int:
         return len(self.y)
@@ -56,7 +64,7 @@ class Dataset:
         held: object = self.x
         x = cast(np.ndarray, replace(held, rows=held.rows[rows])) if isinstance(held, LazyRows) else self.x[rows]
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return Dataset(self.source, x, self.y[rows], self.index[rows], columns, layout=self.layout)
+        return Dataset(self.source, x, self.y[rows], self.index[rows], columns, layout=self.layout, array=self.array)
 
     @property
     def has_large_inputs(self) -> bool:
@@ -129,8 +137,9 @@ def unreadable(x: np.ndarray) -> np.ndarray:
 def open_source(spec: DataSpec, needs_labels: bool = True) -> Source:
     if spec.path.is_dir():
         return folder_source(spec, needs_labels)
-    if spec.path.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        raise InputError(f'{spec.path}: is a workbook; save its sheet as "CSV UTF-8"')
+    for endings, advice in _OTHER_FORMS.items():
+        if spec.path.name.lower().endswith(endings):
+            raise InputError(f"{spec.path}: {advice}")
     return (table_source if is_table(spec.path) else array_source)(spec, needs_labels)
 
 
@@ -179,7 +188,7 @@ def open_dataset(
 
     x = _held_or_lazy(read_part, rows, math.prod(source.read(rows[:1])[0].shape))
     columns = {name: column[rows] for name, column in source.columns.items()}
-    return Dataset(spec.path, x, y, index[rows], columns, source.edges, source.layout)
+    return Dataset(spec.path, x, y, index[rows], columns, source.edges, source.layout, spec.input_array)
 
 
 def _held_or_lazy(read_part: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, stored_values: int) -> np.ndarray:

@@ -28,6 +28,13 @@ def label_column(table: Table, named: str | None, *, required: bool = True) -> s
     return usual[0] if usual else None
 
 
+def from_one_hot(labels: np.ndarray) -> np.ndarray:
+    """The position of each row's 1. Labels of any other form stay as they are."""
+    is_matrix = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"
+    one_hot = is_matrix and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all()
+    return labels.argmax(axis=1) if one_hot else labels
+
+
 def class_numbers(
     labels: np.ndarray, rows: np.ndarray, label_map: Mapping[str, float | str], classes: Sequence[str], path: Path
 ) -> np.ndarray:

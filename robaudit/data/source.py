@@ -10,7 +10,8 @@ from robaudit.errors import InputError
 from robaudit.spec.data import DataSpec
 from robaudit.spec.steps import Step
 
-_KEYS_OF_SOME_FORMS = ("labels", "label_column", "color", "channels_last", "features", "categories", "encoding", "fill")
+_TABLE_KEYS = ("label_column", "features", "categories", "encoding", "fill")
+_KEYS_OF_SOME_FORMS = ("arrays", "labels", "color", "channels_last", *_TABLE_KEYS)
 
 
 @dataclass(frozen=True)

@@ -61,10 +61,11 @@ class CalibratorStep:
             raise InputError(f"{self.path}: its network is not CaGCN's; use a file that a claim wrote") from None
         return network.requires_grad_(False).eval()
 
-    def was_fitted_on(self, source: Path, rows: np.ndarray) -> np.ndarray:
+    def was_fitted_on(self, source: Path, array: str, rows: np.ndarray) -> np.ndarray:
         """A mask over these rows of a file. On them the calibrator looks better than it is."""
         fitted_on = self.saved.fitted_on
-        return np.isin(rows, fitted_on.rows if fitted_on and fitted_on.file == hash_source(source) else [])
+        same = fitted_on and fitted_on.array == array and fitted_on.file == hash_source(source)
+        return np.isin(rows, fitted_on.rows if fitted_on and same else [])
 
     def substitutions(self) -> list[str]:
         if self.saved.method in ("temperature", "cagcn"):

@@ -97,6 +97,8 @@ def without_manifest(spec: ModelSpec) -> ModelSpec:
     if spec.path is None or not is_manifest(spec.path):
         return spec
     manifest, weights = read_trained(spec.path)
+    if manifest.pipeline.factory and not spec.factory:
+        raise InputError(f"{spec.path}: a manifest never runs code; also give `factory: {manifest.pipeline.factory}`")
     return spec.model_copy(update={"path": None, "architecture": manifest.pipeline.architecture, "weights": weights})
 
 
@@ -124,7 +126,8 @@ def _build(spec: ModelSpec, seed: int) -> nn.Module:
             raise
         except (Exception, SystemExit) as error:
             raise InputError(
-                f"{spec.factory}: the factory raised {type(error).__name__}: {error}; check it and `args`"
+                f"{spec.factory}: the factory raised {type(error).__name__}: {error}; "
+                "check it and `args` (for init, --arg)"
             ) from error
     if not isinstance(model, nn.Module):
         raise InputError(f"{spec.factory}: the factory returned a {type(model).__name__}; return a torch.nn.Module")

@@ -23,6 +23,8 @@ class Opaque(nn.Module):
         """If it is not known, the first answers decide it, and all later ones have to agree."""
         self.layout: Layout | None = None
         """Set once the data is known to be a table, for a model that takes its columns by name."""
+        self.column_names: list[str] = []
+        """The columns that it takes, if its own files say so."""
         self.takes_names = False
         """It has been given columns as the table spells them, so no encoding of ours reaches it."""
         self.after_steps = False

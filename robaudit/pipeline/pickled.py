@@ -80,15 +80,15 @@ class Estimator(Opaque):
             raise InputError(f"pipeline.model: a {type(estimator).__name__} gives no scores; use one that does")
         super().__init__("in scikit-learn", digest, "probabilities" if method == "predict_proba" else "logits")
         self._predict = getattr(estimator, method)
-        self._names = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
+        self.column_names = [str(name) for name in getattr(estimator, "feature_names_in_", ())]
 
     def scores(self, x: Tensor) -> np.ndarray:
-        if not self._names or (self.layout is None and x.shape[1:] == (len(self._names),)):
+        if not self.column_names or (self.layout is None and x.shape[1:] == (len(self.column_names),)):
             with warnings.catch_warnings(action="ignore"):
                 return self._predict(x.flatten(1).numpy())
         columns = {
             name: np.where(values == "", np.array(np.nan, object), values) if values.dtype.kind == "U" else values
-            for name, values in self.columns(x, self._names).items()
+            for name, values in self.columns(x, self.column_names).items()
         }
         frame = importlib.import_module("pandas").DataFrame(columns)
         return self._predict(frame.astype(dict.fromkeys(frame.select_dtypes("number"), np.float64)))

@@ -141,7 +141,7 @@ class Pipeline:
         if len(shape) == 3 and shape[2] in (1, 3) and shape[0] not in (1, 3):
             fix = "the data looks channels last, so set `channels_last: true` in data"
         elif len(shape) == 2:
-            fix = "grey images need a channel axis, so save x[:, None]; otherwise " + fix
+            fix = "grey images need a channel axis, which `channels_last: true` in data adds; otherwise " + fix
         cause = of_record(first_line(error))
         return f"pipeline.model: inputs of shape {shape}{after} do not fit the model: {cause}; {fix}"
 

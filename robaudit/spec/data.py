@@ -15,9 +15,18 @@ def _spelled(value: Any) -> Any:
 Category = Annotated[Name, BeforeValidator(_spelled)] | Annotated[Literal[""], BeforeValidator(_spelled)]
 
 
+class ArrayNames(Strict):
+    x: Name = "x"
+    """The array of inputs."""
+    y: Name = "y"
+    """The array of labels."""
+
+
 class DataSpec(Strict):
     path: SpecPath
     """An .npz, .npy or IDX file, a table (CSV or Parquet), or a folder of images."""
+    arrays: ArrayNames | None = None
+    """For an .npz file whose arrays have other names, like `{x: x_test, y: y_test}`."""
     labels: SpecPath | None = None
     """For a folder, in place of subfolders: a table with a header, like `file,label`. Only the files that it lists are
     points, and a name may lack its ending or subfolder if only one file fits. For an .npy or IDX file, the labels in
@@ -42,7 +51,8 @@ class DataSpec(Strict):
     color: Literal["rgb", "bgr", "grey"] | None = None
     """For a folder. Default: rgb, or grey for a model that takes only that."""
     channels_last: Flag = False
-    """For arrays: the images are saved as (points, height, width, channels)."""
+    """For arrays: the images are saved as (points, height, width, channels), or grey ones as (points, height,
+    width)."""
     features: list[Name] = Field(default_factory=list)
     """For a table: the model's inputs, in its order. Default: every column but the labels."""
     categories: dict[Name, Annotated[list[Category], Field(min_length=1)]] = Field(default_factory=dict)
@@ -54,6 +64,11 @@ class DataSpec(Strict):
     fill: dict[Name, Annotated[Number | Name, Field(union_mode="left_to_right")]] = Field(default_factory=dict)
     """For a table: what stands for a column's missing values (an empty cell, `?`, `NA`, `N/A`, `NaN`, `null`,
     `None`)."""
+
+    @property
+    def input_array(self) -> str:
+        """With the file, it says which points the row numbers stand for."""
+        return self.arrays.x.lower() if self.arrays else "x"
 
     @model_validator(mode="after")
     def _one_selection(self) -> Self:

@@ -16,7 +16,8 @@ MAX_TRIES = 1_000_000
 Mode = Literal["one_draw", "distribution", "best_of"]
 MODES = (
     "say what success means with `success.mode`: one_draw (the mean accuracy of a single answer), distribution (a "
-    "point is broken if most answers are wrong) or best_of (with `tries`: one wrong answer in so many is enough)"
+    "point is broken if most answers are wrong) or best_of (with `tries`: one wrong answer in so many is enough). "
+    "If it should not be random, look for an F.dropout without `training=self.training`"
 )
 
 

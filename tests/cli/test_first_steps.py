@@ -2,6 +2,7 @@ import json
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jsonschema
 import numpy as np
@@ -10,12 +11,17 @@ import yaml
 from PIL import Image
 from typer.testing import CliRunner
 
+import robaudit
 from robaudit.cli import app
+from robaudit.data.dataset import read_dataset
+from robaudit.spec.data import DataSpec
+from robaudit.spec.load import load
 from tests.conftest import ROOT
 
 NETS = """
 from torch import nn
 def flat(): return nn.Linear(4, 2)
+def grey(classes): return nn.Sequential(nn.Conv2d(1, classes, 6), nn.Flatten())
 def images(): return nn.Sequential(nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(12, 2))
 """
 
@@ -90,3 +96,55 @@ def test_the_shell_completes_commands_without_loading_numpy():
     env = {"_ROBAUDIT_COMPLETE": "complete_bash", "COMP_WORDS": "robaudit va", "COMP_CWORD": "1"}
     done = subprocess.run([sys.executable, "-c", code], env=env, cwd=ROOT, capture_output=True, text=True)
     assert done.stdout.split() == ["validate", "False"]
+
+
+def drafted(*arguments):
+    written = command("init", *arguments)
+    assert written.exit_code == 0, written.output
+    return yaml.safe_load(Path("audit.yaml").read_text())
+
+
+def test_init_takes_the_held_out_split_of_grey_images_with_one_hot_labels(files):
+    x, y = np.zeros((9, 6, 6), np.uint8), np.eye(2)[np.arange(9) % 2]
+    np.savez("k.npz", x_train=x, y_train=y, test_weights=np.ones(4), x_test=x[:4], y_test=y[1:5])
+    keys = drafted("my nets.py:grey", "k.npz", "--arg", "classes=2")["data"]
+    assert keys["arrays"] == {"x": "x_test", "y": "y_test"} and keys["channels_last"]
+    data = read_dataset(load(DataSpec, keys), (0, 1), 0)
+    assert data.x.shape == (4, 1, 6, 6) and data.y.tolist() == [1, 0, 1, 0]
+    refused = command("validate", "audit.yaml", "--set", "data.arrays.x=x_tset")
+    assert refused.exit_code == 2 and "did you mean 'x_test'" in refused.stderr
+
+
+def test_init_leaves_out_what_identifies_a_row_and_keeps_whole_numbers_in_their_range(files):
+    lines = [f"{n},Ann {n}x,{n / 7},{n % 2},{n % 5 + 3},{n},{n % 2}\n" for n in range(1200)]
+    Path("p.csv").write_text("PersonId,name,weight,flag,count,paid,outcome\n" + "".join(lines))
+    spec = drafted("my nets.py:flat", "p.csv")
+    assert spec["data"]["features"] == ["weight", "flag", "count", "paid"]
+    ranges = [feature.get("range") for feature in spec["claims"][0]["perturbation"]["features"]]
+    assert ranges == [None, [0, 1], [3, 7], [0, 1199]]
+
+
+def test_init_takes_a_trained_factory_s_folder(files):
+    model = {"factory": "my nets.py:flat"}
+    recipe = {"pipeline": {"model": model, "input": {"range": "unbounded"}}, "data": {"path": "d.npz"}}
+    robaudit.train(recipe | {"training": {"epochs": 1}}, out="run")
+    refused = command("init", "run", "d.npz")
+    assert refused.exit_code == 2 and "my nets.py:flat" in refused.stderr
+    written = drafted("my nets.py:flat", "d.npz", "--weights", "run")
+    assert written["pipeline"] == {"model": model | {"path": "run/manifest.json"}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("my nets.py", "d.npz"), "is Python code"),
+        (("d.npz", "t.csv"), "is a file of data"),
+        (("my nets.py:flat", "pictures/cat/0.jpg"), "is one image"),
+        (("my nets.py:grey", "d.npz"), "--arg"),
+        (("my nets.py:grey", "d.npz", "--arg", "2"), "KEY=VALUE"),
+        (("d.npz", "d.npz", "--weights", "d.npz"), "--weights and --arg go with"),
+    ],
+)
+def test_init_names_a_slip_in_its_arguments(files, arguments, message):
+    refused = command("init", *arguments)
+    assert refused.exit_code == 2 and message in refused.stderr

@@ -4,6 +4,7 @@ import numpy as np
 
 from robaudit.data.arrays import read_arrays
 from robaudit.data.graphs import EDGES, check_masks, checked_edges, without_unused_labels
+from robaudit.data.labels import from_one_hot
 from robaudit.data.predictions import names as usual
 from robaudit.data.predictions.assemble import Source, assemble
 from robaudit.data.predictions.record import Predictions
@@ -59,8 +60,7 @@ def read_labels(spec: PredictionsSpec) -> np.ndarray:
 
 
 def _one_for_each_row(labels: np.ndarray, spec: PredictionsSpec) -> np.ndarray:
-    if labels.ndim == 2 and labels.shape[1] > 1 and np.isin(labels, (0, 1)).all() and (labels.sum(axis=1) == 1).all():
-        return labels.argmax(axis=1)
+    labels = from_one_hot(labels)
     if labels.ndim == 0 or labels.size != len(labels) or not labels.size:
         raise InputError(f"{spec.labels or spec.path}: the labels have shape {labels.shape}; save one for each row")
     return labels.ravel()

@@ -1,6 +1,6 @@
 """What a model said about labelled rows."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -32,10 +32,13 @@ class Predictions:
     """Whatever else the file has for each row."""
     edges: np.ndarray | None = None
     """(2, edges), if the rows are all the nodes of a graph."""
+    array: str = "x"
+    """For a pipeline's scores: the array of the file that held the inputs."""
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: np.ndarray) -> "Predictions":
         columns = {name: column[rows] for name, column in self.columns.items()}
-        return Predictions(self.source, self.output[rows], self.labels[rows], self.classes, self.index[rows], columns)
+        output, labels = self.output[rows], self.labels[rows]
+        return replace(self, output=output, labels=labels, index=self.index[rows], columns=columns, edges=None)

@@ -69,7 +69,9 @@ def measure(claim: CalibrationClaim, context: Context) -> Evidence:
         if graph := variant.split.graph:
             facts["total_variation"][variant.name] = _total_variation(graph, assess(graph, variant.calibrator))
         if variant.saved and split.fit:
-            fitted_on = FittedOn(file=hash_source(split.fit.source), rows=split.fit.index.tolist())
+            fitted_on = FittedOn(
+                file=hash_source(split.fit.source), array=split.fit.array, rows=split.fit.index.tolist()
+            )
             saved = variant.saved.model_copy(update={"fitted_on": fitted_on})
             evidence.files[f"{variant.name}.json"] = saved.model_dump_json(exclude_none=True).encode() + b"\n"
             facts["calibrators"][variant.name] = saved.model_dump(

@@ -35,7 +35,7 @@ def predict(context: Context, spec: DataSpec) -> tuple[Predictions, np.ndarray]:
         )
     scores = Scores(softmax(logits), False) if np.isinf(logits.min()) else Scores(logits, True)
     classes = [str(number) for number in range(scores.classes)]
-    return Predictions(data.source, scores, data.y, classes, data.index, data.columns, data.edges), data.x
+    return Predictions(data.source, scores, data.y, classes, data.index, data.columns, data.edges, data.array), data.x
 
 
 def answers(decision: DecisionSpec, probabilities: np.ndarray) -> np.ndarray:

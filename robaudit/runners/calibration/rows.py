@@ -94,7 +94,7 @@ def _used_by_pipeline(
     claim: CalibrationClaim, context: Context, whole: Predictions, selected: np.ndarray
 ) -> np.ndarray:
     calibrator = context.pipeline.calibrator if claim.uses_pipeline(context.spec) else None
-    used = calibrator.was_fitted_on(whole.source, whole.index) if calibrator else np.zeros_like(selected)
+    used = calibrator.was_fitted_on(whole.source, whole.array, whole.index) if calibrator else np.zeros_like(selected)
     if used[selected].all():
         raise InputError(
             f"{whole.source}: pipeline.calibrator was fitted on row {whole.index[selected][0]} and on every other "

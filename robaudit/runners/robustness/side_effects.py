@@ -23,9 +23,8 @@ _FIRST_SUCCESS = "attacks stop at their first success, so an attacker who aims f
 
 
 def side_facts(pipeline: Pipeline, scorer: Scorer, data: Dataset) -> dict[str, Any]:
-    fitted = (
-        data.index[pipeline.calibrator.was_fitted_on(data.source, data.index)].tolist() if pipeline.calibrator else []
-    )
+    calibrator = pipeline.calibrator
+    fitted = data.index[calibrator.was_fitted_on(data.source, data.array, data.index)].tolist() if calibrator else []
     timed = _LARGE_TIMED_POINTS if data.has_large_inputs else _TIMED_POINTS
     return {
         "latency_ms": _time_answers(scorer, data.probe(timed), pipeline.device),

@@ -52,6 +52,15 @@ def test_the_repaired_pipeline_scores_as_its_calibrator_did_on_the_held_out_rows
     assert again.metrics["ece"].value < first["ece"]["value"] / 2
 
 
+def test_fit_rows_are_left_out_of_their_own_split_of_a_file_only(folder, tmp_path):
+    x, y = (np.load(folder / "data.npz")[key] for key in "xy")
+    np.savez(tmp_path / "d.npz", val=x[:200], val_y=y[:200], test=x[200:400], test_y=y[200:400])
+    val, test = ({"path": tmp_path / "d.npz", "arrays": {"x": name, "y": f"{name}_y"}} for name in ("val", "test"))
+    audit(folder, {}, out=tmp_path / "out", data=val, calibrators=["temperature"])
+    repaired = {"calibrator": tmp_path / "out/c/temperature.json"}
+    assert [audit(folder, repaired, data=data).n for data in (val, test)] == [100, 200]
+
+
 def test_a_file_to_fit_on_has_its_own_labels_and_rows(folder, tmp_path):
     whole = np.load(folder / "data.npz")
     for name, rows in (("test", slice(600)), ("fit", slice(600, None))):
