@@ -77,7 +77,8 @@ def _with_all_processes(*command: str | Path) -> dict[str, float]:
                 peaks[process.pid] = max(peaks.get(process.pid, 0), process.memory_info().rss / 2**20)
         time.sleep(0.05)
     used = {"exit": driver.returncode, "wall s": time.perf_counter() - start}
-    return used | {"driver MB": peaks[driver.pid], "all MB": sum(peaks.values())}
+    # The first process only waits for the second.
+    return used | {"driver MB": list(peaks.values())[1], "all MB": sum(peaks.values())}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import time
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -15,6 +16,7 @@ from robaudit.errors import AuditError, InputError
 from robaudit.execution.files import write_atomically
 
 _LIST = ".robaudit.json"
+_LOCK_TRIES = 20
 REPORT = "report.json"
 LEADERBOARDS = ("leaderboard.csv", "leaderboard.md", "leaderboard.html")
 
@@ -155,12 +157,21 @@ def locked(path: Path) -> Iterator[OutputFolder]:
             raise InputError(f"{path}: cannot be written ({error.strerror}); choose another --out") from None
         stack.callback(os.close, handle)
         try:
-            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(handle)
         except BlockingIOError:
             raise InputError(f"{path}: another run is writing here; wait for it, or choose another --out") from None
         except OSError:  # as on NFS, which locks only what is open for writing
             logging.getLogger(__name__).warning("%s cannot be locked, so give each run a folder of its own", path)
         yield OutputFolder(path)
+
+
+def _lock(handle: int) -> None:
+    """A run that has just been killed holds its lock until its memory is given back."""
+    for _ in range(_LOCK_TRIES):
+        with suppress(BlockingIOError):
+            return fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        time.sleep(0.05)
+    raise BlockingIOError
 
 
 def holds_results(path: Path) -> bool:

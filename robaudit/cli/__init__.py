@@ -2,16 +2,19 @@
 
 import io
 import os
-import signal
 import sys
-from typing import Annotated
+from contextlib import suppress
+from functools import partial
+from typing import Annotated, cast
 
 import typer
 
 from robaudit.cli.demo import demo
+from robaudit.cli.exits import complain
 from robaudit.cli.first_steps import init, schema, validate
 from robaudit.cli.results import diff, report, share, verify
 from robaudit.cli.run import run
+from robaudit.cli.supervisor import supervised
 from robaudit.cli.train import train
 from robaudit.cli.usage import Commands
 from robaudit.version import __version__
@@ -46,10 +49,17 @@ def main() -> None:
     # One thread a worker: two OpenMP threads slow down many times over when another process is busy.
     for variable in ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(variable, "1")
-    # A cancelled CI job or a closed terminal ends a run as Ctrl-C does: finished claims are written, private copies go.
-    for stop in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(stop) == signal.SIG_DFL:  # nohup has a say
-            signal.signal(stop, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="robaudit")
+    supervised(partial(app, prog_name="robaudit"), _tell_early_exit)
+
+
+def _tell_early_exit(code: int) -> int:
+    message = (
+        f"robaudit failed: its process ended with exit code {code} before the work was done, as when a model or a "
+        "library calls os._exit or exit; have it raise an exception instead"
+    )
+    cast(Commands, typer.main.get_command(app)).record_failure(sys.argv[1:], message)
+    with suppress(OSError):
+        complain(message, 4)
+    return 4

@@ -31,12 +31,16 @@ class Commands(TyperGroup):
         except typer.Exit:  # That is how each command ends, and --help.
             raise
         except Exception as error:
-            if next((word for word in words if word in self.commands), None) == "run" and (out := self._out(words)):
-                from robaudit.api.run import record_failure
-
-                with suppress(InputError):
-                    record_failure(out, f"The command line cannot be read: {error}")
+            self.record_failure(words, f"The command line cannot be read: {error}")
             raise
+
+    def record_failure(self, words: list[str], message: str) -> None:
+        """On the pages of the run that these words ask for, if they do."""
+        if next((word for word in words if word in self.commands), None) == "run" and (out := self._out(words)):
+            from robaudit.api.run import record_failure
+
+            with suppress(InputError):
+                record_failure(out, message)
 
     def _out(self, words: list[str]) -> Path | None:
         """The folder that the run would have used. The parser cannot say, since it stops at the first mistake."""

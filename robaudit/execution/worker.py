@@ -1,10 +1,8 @@
 """The main loop of a worker process: `python -m robaudit.execution.worker PIPE FOLDER`."""
 
-import ctypes
 import itertools
 import logging
 import os
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
@@ -18,11 +16,11 @@ from robaudit.execution.functions import describe_failure
 from robaudit.execution.hashing import current_hash, recording_files
 from robaudit.execution.link import ask, dumps, here, link, loads, tell
 from robaudit.execution.orders import CHUNK_BYTES, Luggage, Order, Outcome
+from robaudit.execution.orphans import die_with
 from robaudit.execution.stopping import CutShort, time_limit
 from robaudit.execution.streams import ignore_output_errors
 from robaudit.execution.user_code import watching_user_code
 
-_SET_PARENT_DEATH_SIGNAL = 1
 log = logging.getLogger("robaudit.worker")
 
 
@@ -90,8 +88,7 @@ def _chunks(*request: str) -> Iterator[bytes]:
 
 
 def main() -> None:
-    if sys.platform == "linux":  # A hung model must not outlive a run that was killed.
-        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    die_with(os.getppid())
     if os.environ.get("ROBAUDIT_DEBUG"):
         logging.basicConfig()
         logging.getLogger("robaudit").setLevel(logging.DEBUG)
