@@ -123,6 +123,7 @@ def test_points_that_were_never_attacked_leave_a_diff_open():
 def test_what_the_gate_left_out_is_no_yardstick(bar, cause):
     def audit(require, **options):
         overrides = ["data.limit=8", "claims.0.attack.effort=quick", f"claims.0.require={json.dumps(require)}"]
+        overrides.append("claims.0.access={level: scores, queries: 20}")
         return robaudit.run(DEMO / "adversarial.yaml", overrides=overrides, **options).claims[0]
 
     audit({"attacked_accuracy": bar}, out="gated", gate=True)

@@ -1,4 +1,5 @@
 import pytest
+import torch
 
 import robaudit
 from robaudit.api.options import Options
@@ -24,8 +25,7 @@ def test_the_gate_gives_the_verdict_of_the_whole_audit(tmp_path, metric):
     value, passes = full.metrics[metric].value, []
     for bar, verdict in ((0.2, "pass"), (value, "pass"), (value + 1e-6, "refuted"), (0.999, "refuted")):
         claim = robaudit.run(spec, overrides=[f"claims.c.require.{metric}=>= {bar!r}"], gate=True).claims[0]
-        if "certified" in metric:
-            assert_allows(claim, full)
+        assert_allows(claim, full)
         assert claim.verdict == verdict
         assert ("cut_short" in codes(claim)) == ("cut short by --gate" in claim.statement)
         passes.append(claim.cost.backward_passes)
@@ -42,12 +42,36 @@ def test_the_gate_stops_within_a_shard_and_keeps_nothing_unfinished(tmp_path):
     assert "cut_short" in codes(cut) - codes(full)
 
 
-def test_proofs_are_skipped_unless_a_check_turns_out_to_need_them(tmp_path):
-    spec = write_spec(tmp_path, claim={"require": {"attacked_accuracy": ">= 0.5"}})
-    skipped = robaudit.run(spec, out=tmp_path / "out", gate=True).claims[0]
-    assert (skipped.verdict, skipped.metrics["certified_accuracy"].count) == ("pass", 0)
-    assert robaudit.run(spec, out=tmp_path / "out").claims[0].metrics["certified_accuracy"].count > 30
-    assert robaudit.run(spec, overrides=["claims.c.attack.method=none"], gate=True).verdict == "pass"
+def needle(depth):
+    """Class 1 scores 1 - x, less a dent of this depth between 0.4699 and 0.4701, to which no gradient leads."""
+    net = torch.nn.Sequential(torch.nn.Linear(1, 4), torch.nn.ReLU(), torch.nn.Linear(4, 1))
+    net[0].weight.data, net[0].bias.data = torch.ones(4, 1), -torch.tensor([0, 0.4699, 0.47, 0.4701])
+    net[2].weight.data = torch.tensor([[-1, -1e4 * depth, 2e4 * depth, -1e4 * depth]])
+    net[2].bias.data = torch.ones(1)
+    return net
+
+
+def audit_needle(depth, gate, **keys):
+    claim = {"name": "c", "kind": "robustness", "perturbation": {"norm": "linf", "eps": 0.1}}
+    claim |= {"attack": {"method": "pgd"}, "require": {"attacked_accuracy": ">= 1"}}
+    spec = {"pipeline": {"input": {"range": [0, 1]}}, "claims": [claim | keys]}
+    return robaudit.run(spec, model=needle(depth), data=(torch.full((1, 1), 0.5), [1]), gate=gate).claims[0]
+
+
+@pytest.mark.parametrize("gate", [False, True])
+def test_a_witness_that_only_a_proof_finds_refutes_under_the_gate_too(gate):
+    claim = audit_needle(1, gate)
+    assert (claim.verdict, claim.details["decided_by"]) == ("refuted", {"branch_and_bound": 1})
+    assert audit_needle(1, gate, certify={"method": "none"}).verdict == "pass"
+
+
+def test_proofs_that_can_break_no_point_are_skipped_unless_a_check_turns_out_to_need_them():
+    limited = {"access": {"level": "scores", "queries": 20}, "attack": {}}
+    full, gated = (audit_needle(0.1, gate, **limited) for gate in (False, True))
+    assert (full.verdict, full.details["decided_by"]) == ("pass", {"branch_and_bound": 1})
+    assert (gated.verdict, gated.details["decided_by"]) == ("pass", {})
+    needed = audit_needle(0.1, True, **limited | {"attack": {"method": "none"}})
+    assert (needed.verdict, needed.details["decided_by"]) == ("pass", {"branch_and_bound": 1})
 
 
 @pytest.mark.parametrize("checkpoints", [20, 45, 60, 75])

@@ -20,6 +20,7 @@ from robaudit.runners.robustness.examples import examples
 from robaudit.runners.robustness.named_columns import with_positions, witness_rows
 from robaudit.runners.robustness.plan import Plan
 from robaudit.runners.robustness.proofs import choose_bounds
+from robaudit.runners.robustness.refinement import REFINEMENTS
 from robaudit.runners.robustness.sampled.sampling import choose_sampling, refusing_draws
 from robaudit.runners.robustness.scoring import Scorer, batch_size
 from robaudit.runners.robustness.shard import Shard, ShardResult
@@ -28,7 +29,7 @@ from robaudit.runners.robustness.side_effects import side_facts
 from robaudit.spec.data import DataSpec
 from robaudit.spec.robustness import RobustnessClaim
 
-_SKIPPED = "--gate skipped them, since no check needs them"
+_SKIPPED = "--gate skipped the dear ones, since no check needs them"
 _MAX_SHARD = 512
 _SHARD_ELEMENTS = 1 << 21
 
@@ -66,8 +67,9 @@ def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generat
     graph, methods, proof_limit = (
         (None, (), sampling.proof_limit) if sampling else choose_bounds(claim.certify, pipeline, data.x.shape[1:])
     )
-    if skip_proofs and methods not in ((), ("linear",)):  # The exact method is also the best attack.
-        graph, methods, proof_limit = None, (), _SKIPPED
+    # Only what can change no other status: cheap proofs steer the attacks, and white-box proofs find witnesses.
+    if skip_proofs and claim.access.level != "white_box" and set(methods) & set(REFINEMENTS):
+        methods, proof_limit = tuple(method for method in methods if method not in REFINEMENTS), _SKIPPED
     own_attack = load_function(claim.attack.function) if claim.attack.function else None
     judging = replace(scorer, counts_draws=True) if sampling else refusing_draws(claim, generators, scorer)
     seed, attacker = derive_seed(context.spec.seed, claim.name), equip_attacker(claim, context, scorer, probe)
