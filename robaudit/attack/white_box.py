@@ -6,6 +6,7 @@ from dataclasses import replace
 import torch
 
 from robaudit.attack import masking
+from robaudit.attack.coordinates import Sweep, coordinate_search
 from robaudit.attack.pairs import Pairs
 from robaudit.attack.random_search import random_search, search_from_scratch
 from robaudit.attack.search import Search
@@ -73,7 +74,11 @@ class WhiteBox:
             return
         if search.region.rugged:
             self._search_locally(schedule)
-            search_from_scratch(replace(search, model=pairs.surrogate), search.points, schedule.queries, width=2)
+            blind = replace(search, model=pairs.surrogate)
+            if sweep := Sweep.within(search.region, schedule.queries):
+                coordinate_search(blind, sweep, schedule.queries)
+            else:
+                search_from_scratch(blind, search.points, schedule.queries, width=2)
             return
         if masking.noise_does_better(search, pairs):
             self.signs.append("random noise does better than gradient steps")

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from robaudit.attack.coordinates import Sweep
 from robaudit.attack.queries.patience import Patience
 from robaudit.attack.queries.sampling import shuffled_grid
 from robaudit.attack.queries.search import QuerySearch
@@ -22,6 +23,8 @@ _FLAT_REVIEW = 16
 """Flat scores are told after so many queries, or after an eighth of them all if that is more."""
 _RUN_LENGTH = 20
 """Queries for each free parameter, before a restart."""
+_FEW_LINES = 32
+"""With more features, a forest gives way sooner to moves of several at once than to sweeps."""
 
 
 def square(search: QuerySearch) -> Tensor:
@@ -36,6 +39,7 @@ def square(search: QuerySearch) -> Tensor:
     while len(walk.points):
         next(mover)
         if walk.queries >= flat_review:
+            search.collect()
             flat[walk.points] = search.open[walk.points] & (walk.ties > _FLAT_SHARE * (walk.queries - 1))
             search.open &= ~flat
             flat_review = math.inf
@@ -55,8 +59,26 @@ def _begin(search: QuerySearch, budget: int) -> tuple[Walk, Mover]:
     if isinstance(region, L2):
         walk = Walk(search, region.origin().clone())
         return walk, bumps(walk, coarsest_side(region.x, budget))
+    if (sweep := Sweep.within(region, budget)) and len(sweep.lines) <= _FEW_LINES:
+        walk = Walk(search, region.origin().clone())
+        return walk, _sweeps(walk, sweep)
     walk = Walk(search, region.mutate(region.origin(), 1.0, generator))
     return walk, _mutations(walk, budget)
+
+
+def _sweeps(walk: Walk, sweep: Sweep) -> Mover:
+    generator = walk.search.generator
+    while True:
+        for line in sweep.run(generator):
+            walk.step(line.tries(walk.region, walk.states, generator)[:, : walk.left])
+            yield
+        yield from _restart(walk)
+
+
+def _restart(walk: Walk) -> Mover:
+    walk.forget(torch.ones_like(walk.points, dtype=torch.bool))
+    walk.step(walk.region.sample(walk.search.generator)[:, None])
+    yield
 
 
 def _mutations(walk: Walk, budget: int) -> Mover:
@@ -78,6 +100,4 @@ def _mutations(walk: Walk, budget: int) -> Mover:
             start, part = (walk.region.origin(), 1.0) if spent < 0 else (walk.states, share(spent))
             walk.step(walk.region.mutate(start, part, generator)[:, None])
             yield
-        walk.forget(torch.arange(len(walk.points), device=walk.points.device))
-        walk.step(walk.region.sample(generator)[:, None])
-        yield
+        yield from _restart(walk)
