@@ -19,7 +19,13 @@ from robaudit.cli.train import train
 from robaudit.cli.usage import Commands
 from robaudit.version import __version__
 
-app = typer.Typer(cls=Commands, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Commands,
+    no_args_is_help=True,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 app.command()(init)
 app.command()(validate)
 app.command()(run)

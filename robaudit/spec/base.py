@@ -22,6 +22,8 @@ _LONGEST_WORD = 200
 """Of a number or a misspelt key. Matching longer text takes time that grows with its square."""
 _DECIMAL = r"[-+]?(?:\d+(?:_\d+)*\.?\d*|\.\d+)(?:[eE][-+]?\d{1,3})?"
 NUMBER = re.compile(rf"\s*({_DECIMAL})\s*(?:/\s*({_DECIMAL})\s*)?")
+UNTYPED = "(norm)"
+"""The tag, in a union of sets, of the one that has no `type`."""
 
 
 class Strict(BaseModel):
@@ -31,11 +33,10 @@ class Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _note_known_keys(cls, data: Any, info: ValidationInfo) -> Any:
-        # pydantic's error for an unknown key does not say which keys were possible; the loader suggests from these.
-        if isinstance(data, dict) and "known_keys" in (info.context or {}):
-            known = [field.alias or name for name, field in cls.model_fields.items()]
-            info.context["known_keys"].update({(key, id(data[key])): known for key in data if key not in known})  # type: ignore[index]
+    def _note_owner(cls, data: Any, info: ValidationInfo) -> Any:
+        # pydantic's error for an unknown key does not say which model refused it, and so which keys were possible.
+        if isinstance(data, dict) and "owners" in (info.context or {}):
+            info.context["owners"].update({(key, id(data[key])): cls for key in data if key not in cls.model_fields})  # type: ignore[index]
         return data
 
 
@@ -69,10 +70,16 @@ def parse_number(value: Any) -> Any:
         raise ValueError(f"{value!r} is not a finite number") from None
 
 
-def closest(word: str, choices: Iterable[str]) -> str | None:
+def _parse_integer(value: Any) -> Any:
+    if isinstance(value, str) and not NUMBER.fullmatch(value[:_LONGEST_WORD]):
+        raise ValueError(f"{value[:_LONGEST_WORD]!r} is not a whole number; write it like 1000")
+    return parse_number(value)
+
+
+def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     """The choice that `word` most likely stands for: a misspelling, another case, or a longer or shorter form."""
     choices, word = list(choices), word[:_LONGEST_WORD].lower().replace("-", "_")
-    similar = difflib.get_close_matches(word, choices, n=1)
+    similar = difflib.get_close_matches(word, choices, n=1, cutoff=cutoff)
     related = [choice for choice in choices if len(word) > 2 and (word.startswith(choice) or choice.startswith(word))]
     return next(iter(similar + related), None)
 
@@ -115,7 +122,7 @@ Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
 OpenShare = Annotated[Number, Field(gt=0, lt=1)]
-Integer = Annotated[int, BeforeValidator(parse_number)]
+Integer = Annotated[int, BeforeValidator(_parse_integer)]
 Index = Annotated[Integer, Field(ge=0)]
 Count = Annotated[Integer, Field(ge=1)]
 Flag = StrictBool
@@ -130,7 +137,8 @@ OneOrMore = Annotated[list[T], Field(min_length=1), BeforeValidator(_as_list)]
 
 def _resolve_function(reference: str, info: ValidationInfo) -> str:
     file, _, name = reference.rpartition(":")
-    if not file or not name.isidentifier():
+    is_module = all(re.fullmatch(r"[\w-]+", part) for part in file.split("."))
+    if not (name.isidentifier() and (is_module or file.endswith(".py"))):
         raise ValueError(f"{reference!r} names no function; write it like nets.py:build or package.module:build")
     return f"{_resolve(Path(file), info)}:{name}" if file.endswith(".py") else reference
 

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import model_validator
 
 from robaudit.spec.bars import BarText, parse_bar
-from robaudit.spec.base import FieldError, Name, OpenShare, Strict, suggest
+from robaudit.spec.base import FieldError, Name, OpenShare, Strict, closest, suggest
 from robaudit.spec.inputs import Inputs
 
 Scale = Literal["share", "number"]
@@ -74,8 +74,21 @@ class Claim(Strict):
         for written, text in self.require.items():
             scale = metrics.get(self.metric_key(written.removesuffix(DROP)))
             if scale is None:
-                raise FieldError(f"unknown metric {written!r}; {suggest(written, metrics)}", "require", written)
+                raise FieldError(
+                    f"unknown metric {written!r}; {_suggest_metric(written, list(metrics))}", "require", written
+                )
             least = -1 if written.endswith(DROP) else 0
             if scale == "share" and not least <= parse_bar(text).threshold <= 1:
                 raise FieldError("this metric runs from 0 to 1; write a fraction, or add %", "require", written)
         return self
+
+
+def _suggest_metric(written: str, metrics: list[str]) -> str:
+    """`robust_accuracy` is no misspelling, and the accuracy that is spelt most like it may be the wrong one."""
+    ending = "_" + written.rpartition("_")[2]
+    alike = [name for name in metrics if name.partition("@")[0].endswith(ending) and "." not in name]
+    return (
+        f"choose from {', '.join(alike)}"
+        if alike[1:] and not closest(written, metrics, 0.8)
+        else suggest(written, metrics)
+    )

@@ -56,6 +56,8 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path}: cannot be read ({error.strerror}); give the path of a YAML file") from None
     if len(text) > MAX_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB for a spec; is it the right file?")
+    if path.suffix.lower() not in (".yaml", ".yml", ".json") and b"\0" in text:
+        raise InputError(f"{path}: is no YAML file; `robaudit init MODEL DATA` writes a spec for a model and its data")
     return parse_document(text, str(path))
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Discriminator, Field, Tag, field_serializer, field_validator, model_validator
 
 from robaudit.spec.base import (
+    UNTYPED,
     Count,
     FieldError,
     Flag,
@@ -211,11 +212,11 @@ class TabularSet(Strict):
 
 def _set_type(value: Any) -> str:
     given = value.get("type") if isinstance(value, dict) else getattr(value, "type", None)
-    return "(norm)" if given is None else str(given)
+    return UNTYPED if given is None else str(given)
 
 
 _Single = (
-    Annotated[NormBall, Tag("(norm)")]
+    Annotated[NormBall, Tag(UNTYPED)]
     | Annotated[PatchSet, Tag("patch")]
     | Annotated[GeometricSet, Tag("geometric")]
     | Annotated[PhotometricSet, Tag("photometric")]

@@ -14,6 +14,7 @@ _NUMBER = {"anyOf": [{"type": "number"}, _WRITTEN_NUMBER]}
 _NUMBERS = {"type": "array", "items": _NUMBER}
 _SHORTHANDS: dict[str, list[Any]] = {
     "parse_number": [_WRITTEN_NUMBER],
+    "_parse_integer": [_WRITTEN_NUMBER],
     "_as_text": [{"type": "number"}],
     "_spelled": [{"type": ["boolean", "null"]}],
     "_square": [_NUMBER],

@@ -37,6 +37,31 @@ def problems(read, text, *overrides):
     return [line.rpartition("spec.yaml")[2] for line in str(error.value).splitlines()]
 
 
+@pytest.mark.parametrize(
+    ("right", "slip", "advice"),
+    [
+        ("    require", "require", "unknown key 'require'; it belongs under `claims`"),
+        ("    require", "    eps: 0.1\n    require", "it belongs under `perturbation`"),
+        ("    require", "    method: auto\n    require", "it belongs under `attack` or `certify`"),
+        ("data:", "  normalize: {mean: 0, std: 1}\ndata:", "it belongs under `steps`"),
+        ("input: {range: [0, 1]}", "range: [0, 1]", "it belongs under `input`"),
+        ("data:", "  data:", "it belongs at the top"),
+        ("claims:", "training:", "is a recipe, for `robaudit train`"),
+        ("8/255", "0,03", "a comma ends a value"),
+        ("eps: ", "eps:", "with a colon and a space"),
+        ("norm: linf", "type: linf", "write `norm` in place of `type`"),
+        ("{path: model.onnx}", "model.onnx", "with keys from path, architecture"),
+        ("  - name", "    name", "with `- ` before each item"),
+        ("200", "all", "'all' is not a whole number"),
+        ("attacked_", "robust_", "choose from clean_accuracy, attacked_accuracy, certified_accuracy"),
+        ("path: model.onnx", "factory: 'nets.py::build'", "names no function"),
+    ],
+)
+def test_a_common_slip_gets_one_message_with_its_fix(read, right, slip, advice):
+    (problem,) = problems(read, GOOD.replace(right, slip, 1))
+    assert advice in problem
+
+
 def test_paths_are_relative_to_the_file_and_the_resolved_spec_reads_back(read, tmp_path):
     spec = read(GOOD)
     assert (spec.name, spec.data.path, spec.claims[0].perturbation.eps) == ("spec", tmp_path / "test.npz", [8 / 255])
