@@ -29,7 +29,6 @@ class Network:
         self.nodes = nodes = tuple(replace(n, op=n.op.to(dtype)) if isinstance(n.op, Affine) else n for n in nodes)
         self.output = len(nodes) - 1
         self.slides = slides_of(nodes, dtype)
-        self.absolute = {i: node.op.reweighted(abs) for i, node in enumerate(nodes) if isinstance(node.op, Affine)}
         self.nonlinear = [i for i, node in enumerate(nodes) if isinstance(node.op, Nonlinear)]
         self.last_use = {source: i for i, node in enumerate(nodes) for source in node.inputs}
         self.pooled = {node.inputs[0] for node in nodes if isinstance(node.op, MaxPool)}
@@ -43,6 +42,10 @@ class Network:
             self.first_layer.append(linear and all(self.first_layer[source] for source in node.inputs))
         self.tail = _tail(nodes)
         self._routes: dict[int, Route] = {}
+
+    @cached_property
+    def absolute(self) -> dict[int, Affine]:
+        return {i: node.op.reweighted(abs) for i, node in enumerate(self.nodes) if isinstance(node.op, Affine)}
 
     def route(self, start: int) -> Route:
         """The backward pass for rows that each pick one neuron of a node, or for any rows on the output."""

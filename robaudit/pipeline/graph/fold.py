@@ -18,8 +18,9 @@ def folded(nodes: tuple[Node, ...]) -> tuple[Node, ...]:
         earlier = result[node.inputs[0]]
         if isinstance(earlier.op, Scale | Conv | Dense) and (merged := _merged(earlier.op, node.op)) is not None:
             # The bias is the pair's value at zero. After a padded convolution it differs along the border.
-            zero = node.op.weight.new_zeros(1, *nodes[earlier.inputs[0]].shape)
-            result[position] = Node(replace(merged, bias=node.op(earlier.op(zero))[0]), earlier.inputs, node.shape)
+            zero = node.op.weight.new_zeros(1, *earlier.shape)
+            at_zero = zero if earlier.op.bias is None else zero + earlier.op.bias
+            result[position] = Node(replace(merged, bias=node.op(at_zero)[0]), earlier.inputs, node.shape)
     return pruned(result, len(result) - 1)
 
 
@@ -28,7 +29,7 @@ def _merged(first: Scale | Conv | Dense, second: Scale | Conv | Dense) -> Affine
     if isinstance(first, Scale) and isinstance(second, Scale):
         return Scale(weight=first.weight * second.weight)
     if isinstance(second, Scale) and (factors := _along_channels(second.weight, first)) is not None:
-        return replace(first, weight=(first.weight.transpose(0, -1) * factors).transpose(0, -1).contiguous())
+        return replace(first, weight=(first.weight * factors.view(-1, *[1] * (first.weight.ndim - 1))).contiguous())
     if isinstance(first, Scale) and (factors := _along_channels(first.weight, second)) is not None:
         if isinstance(second, Dense):
             return replace(second, weight=second.weight * factors)
