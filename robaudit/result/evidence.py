@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from operator import itemgetter
 from typing import Any
 
@@ -14,6 +15,8 @@ Columns = dict[str, np.ndarray]
 _ESCAPED_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 """A spreadsheet would run such text as a formula; the last is the escape itself."""
 _TYPES = "columns.json"
+_ROWS_AT_ONCE = 512
+"""As Python objects, rows take many times their size in the file, and slow the garbage collector."""
 
 
 @dataclass
@@ -76,8 +79,13 @@ def _csv(columns: Columns, quote_all: bool = False) -> bytes:
 
 
 def _table(content: bytes, types: list[str]) -> Columns:
-    # The garbage collector soon leaves a tuple of texts alone, but would go over lists again and again.
-    headings, *rows = map(tuple, csv.reader(io.StringIO(content.decode(), newline="")))
+    rows = csv.reader(io.TextIOWrapper(io.BytesIO(content), "utf-8", newline=""))
+    headings = next(rows)
+    blocks = iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])
+    return joined([_block(headings, block, types) for block in chain([next(blocks, [])], blocks)])
+
+
+def _block(headings: list[str], rows: list[list[str]], types: list[str]) -> Columns:
     if any(length != len(headings) for length in set(map(len, rows))):
         raise ValueError("a row has too many or too few cells")
     cells = (list(map(itemgetter(place), rows)) for place in range(len(headings)))
