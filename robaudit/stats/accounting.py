@@ -8,7 +8,8 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from decimal import ROUND_CEILING, Context
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import dp_accounting
@@ -26,6 +27,7 @@ _LEAST_NOISE = 0.05
 _LEAST_PLD_DELTA = 1e-11
 """Below this, the rounding errors of the Fourier transform rival δ."""
 _ROUNDING_A_STEP = 1e-15
+_ROUGH_GRID, _CORRECTIONS = 40, 4
 
 # The RDP accountant warns of every fractional order that it leaves out; the bound holds without them.
 logging.getLogger("absl").addFilter(lambda record: "Excluding this order" not in record.getMessage())
@@ -75,28 +77,50 @@ def least_noise(
 ) -> float:
     """The least noise multiplier, rounded up to four digits, with which `mechanism(noise)` keeps to the budget."""
 
-    def excess(log_noise: float) -> float:
-        releases = _releases([mechanism(math.exp(log_noise))], adjacency, records_per_unit)
-        return math.log(min(max(_bounds(releases, delta)[1], 1e-300), 1e300) / epsilon)
+    @cache
+    def excess(noise: float, rough: bool = False) -> float:
+        releases = _releases([mechanism(noise)], adjacency, records_per_unit)
+        spent = (_composed(releases, delta, _ROUGH_GRID) if rough else _bounds(releases, delta))[1]
+        return math.log(min(max(spent, 1e-300), 1e300) / epsilon) + 1e-9
 
-    low = high = 0.0
-    while excess(high) > 0:
-        if high >= math.log(MAX_NOISE / 2):
+    # A rough grid is many times cheaper, and its error changes slowly with the noise, so a fine one can correct it.
+    def corrected(error: float, start: float, stride: float) -> float:
+        return _root(lambda tried: excess(tried, True) - error, start, stride)
+
+    noise = corrected(0, 1.0, 0.5)
+    for _ in range(_CORRECTIONS):
+        noise, before = corrected(excess(noise, True) - excess(noise), noise, 0.01), noise
+        if noise == before:
+            break
+    else:
+        noise = _root(excess, noise, 0.01)
+    while excess(noise) > 0:
+        if noise >= MAX_NOISE / 2:
             raise InputError(
                 f"training.privacy.epsilon: {epsilon:g} cannot be reached at delta {delta:g} with any noise "
                 f"multiplier up to {MAX_NOISE / 2:g}; raise epsilon or delta, or train for fewer steps"
             )
-        low, high = high, min(high + 1, math.log(MAX_NOISE / 2))
-    while excess(low) <= 0:
-        if low <= math.log(_LEAST_NOISE):
-            return _LEAST_NOISE
-        low, high = max(low - 0.5, math.log(_LEAST_NOISE)), low
-    noise = math.exp(brentq(excess, low, high, xtol=1e-4))
-    digit = math.floor(math.log10(noise)) - 3
-    noise = round(noise, -digit)
-    while excess(math.log(noise)) > -1e-9:
-        noise = round(noise + 10.0**digit, -digit)
+        noise = _rounded_up(noise * (1 + 1e-9))
     return noise
+
+
+def _root(excess: Callable[[float], float], start: float, stride: float) -> float:
+    """Where a falling function of the noise passes 0, or the end of the range that is nearest to that."""
+    low = high = math.log(start)
+    least, most = math.log(_LEAST_NOISE), math.log(MAX_NOISE / 2)
+    while excess(math.exp(high)) > 0:
+        if high >= most:
+            return MAX_NOISE / 2
+        low, high, stride = high, min(high + stride, most), 2 * stride
+    while excess(math.exp(low)) <= 0:
+        if low <= least:
+            return _LEAST_NOISE
+        low, high, stride = max(low - stride, least), low, min(2 * stride, 0.5)
+    return _rounded_up(math.exp(brentq(lambda log_noise: excess(math.exp(log_noise)), low, high, xtol=2e-5)))
+
+
+def _rounded_up(noise: float) -> float:
+    return float(Context(4, ROUND_CEILING).create_decimal(repr(noise)))
 
 
 def most_steps(
@@ -167,7 +191,7 @@ def _bounds(releases: tuple[_Release, ...], delta: float) -> tuple[float, float]
     return lower, upper
 
 
-def _composed(releases: tuple[_Release, ...], delta: float) -> tuple[float, float]:
+def _composed(releases: tuple[_Release, ...], delta: float, coarser: int = 1) -> tuple[float, float]:
     gaussian = [release for release in releases if release.noise == "gaussian"]
     pure_sum = math.fsum(release.count / release.scale for release in releases if release.noise != "gaussian")
     pure_sum = float(f"{pure_sum:.14g}")  # So that 1 / (1 / ε) is ε again.
@@ -179,7 +203,7 @@ def _composed(releases: tuple[_Release, ...], delta: float) -> tuple[float, floa
     lower, upper = max(_one_release(release, delta) for release in releases), exact + pure_sum
     if delta < _LEAST_PLD_DELTA or min(release.scale for release in releases) < _LEAST_NOISE:
         return lower, upper
-    spacing = _spacing(releases)
+    spacing = coarser * _spacing(releases)
     fine, coarse = _pld_epsilon(releases, delta, spacing), _pld_epsilon(releases, delta, 2 * spacing)
     if not math.isfinite(fine + coarse):
         return lower, upper

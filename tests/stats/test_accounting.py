@@ -178,7 +178,7 @@ def test_no_noise_is_infinite():
 
 def test_the_least_noise_and_the_most_steps_are_just_within_budget():
     noise = least_noise(lambda noise: sgd(0.05, noise, 200), 2, 1e-5, "add_remove", 1)
-    assert account([sgd(0.05, noise, 200)], 1e-5).upper <= 2 < account([sgd(0.05, noise - 0.002, 200)], 1e-5).upper
+    assert account([sgd(0.05, noise, 200)], 1e-5).upper <= 2 < account([sgd(0.05, noise - 0.001, 200)], 1e-5).upper
     steps = most_steps(sgd(0.05, 2, 1000), 2, 1e-5, "add_remove", 1)
     assert account([sgd(0.05, 2, steps)], 1e-5).upper <= 2 < account([sgd(0.05, 2, steps + 1)], 1e-5).upper
     with pytest.raises(InputError, match="cannot be reached"):
