@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -115,12 +115,18 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
+def word_for(expand: Callable[[str], Any]) -> BeforeValidator:
+    """Lets one word stand for a mapping."""
+    return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
+
+
 T = TypeVar("T")
 
 Number = Annotated[float, BeforeValidator(parse_number)]
 Positive = Annotated[Number, Field(gt=0)]
 NonNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, le=1)]
+PositiveShare = Annotated[Number, Field(gt=0, le=1)]
 OpenShare = Annotated[Number, Field(gt=0, lt=1)]
 Integer = Annotated[int, BeforeValidator(_parse_integer)]
 Index = Annotated[Integer, Field(ge=0)]

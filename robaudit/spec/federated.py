@@ -1,37 +1,32 @@
 """A claim that a way of aggregating keeps a backdoor out of federated training."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
+from robaudit.spec.backdoor import Attacker, Backdoor, Boost, LayerFlip, Neurotoxin, Poison
 from robaudit.spec.base import (
     Count,
     FieldError,
     Flag,
-    FunctionRef,
-    Index,
     Name,
     NonNegative,
     Number,
     OneOrMore,
-    OpenShare,
     Positive,
-    SpecPath,
+    PositiveShare,
     Strict,
+    word_for,
 )
 from robaudit.spec.claim import Claim, Scale
 from robaudit.spec.data import DataSpec
+from robaudit.spec.defenses import (
+    Defense,
+    Krum,
+)
 from robaudit.spec.inputs import Inputs
 from robaudit.spec.recipe import Training
-
-Fraction = Annotated[Number, Field(gt=0, le=1)]
-
-
-def _word_for(expand: Callable[[str], Any]) -> BeforeValidator:
-    """Lets one word stand for a mapping."""
-    return BeforeValidator(lambda value: expand(value) if isinstance(value, str) else value)
 
 
 class Partition(Strict):
@@ -61,11 +56,11 @@ class Clients(Strict):
     """How many clients."""
     corrupt: Count
     """How many of them attack. They are drawn at random, first among those who hold the base class."""
-    partition: Annotated[Partition, _word_for(_named_partition)] = Partition()
+    partition: Annotated[Partition, word_for(_named_partition)] = Partition()
     """How the training data is split: `iid` (the default), or a mapping with one of the next two keys."""
     per_round: Count | None = None
     """How many clients are drawn for each round. Default: all of them."""
-    fraction: Fraction | None = None
+    fraction: PositiveShare | None = None
     """In place of `per_round`: their share."""
 
     @property
@@ -113,170 +108,6 @@ class Rounds(Strict):
         shared = self.model_dump(include={"batch_size", "lr", "momentum", "weight_decay", "precision"})
         cap = None if self.max_grad_norm == "none" else self.max_grad_norm
         return Training(epochs=self.local_epochs, optimizer="sgd", max_grad_norm=cap, **shared)
-
-
-class Trigger(Strict):
-    """The defaults give the plus of Ozdayi, Kantarcioglu and Gel (2021)."""
-
-    shape: Literal["plus", "square"] = "plus"
-    """What is stamped."""
-    size: Count = 5
-    """The shape's side, in pixels."""
-    value: Number | None = None
-    """The shape's pixel value, in the units of the input range. Default: its upper end."""
-    image: SpecPath | None = None
-    """In place of a shape: a picture, pixel for pixel, as opaque as its alpha channel."""
-    top: Index = 5
-    """The trigger's first row."""
-    left: Index = 3
-    """The trigger's first column."""
-
-    @model_validator(mode="after")
-    def _shape_or_image(self) -> Self:
-        for key in ("shape", "size", "value"):
-            if self.image and getattr(self, key) != type(self).model_fields[key].default:
-                raise FieldError("`image` is the whole trigger; remove this key", key)
-        return self
-
-
-class Backdoor(Strict):
-    base_class: Index
-    """The class whose images are stamped."""
-    target_class: Index
-    """The class that they should be read as."""
-    trigger: Annotated[Trigger, _word_for(lambda word: {"image" if "." in word else "shape": word})] = Trigger()
-    """`plus` (the default), `square`, a picture's file name, or a mapping. It is stamped after `prepare` and before
-    `pipeline.steps`."""
-    poison_fraction: Fraction = 0.5
-    """The share of its base-class images that a corrupt client stamps and relabels."""
-    first_round: Count = 1
-    """The corrupt clients are honest before this round."""
-    last_round: Count | None = None
-    """They are honest again after this round. The details then give the backdoor's `lifespan` in rounds."""
-
-    @model_validator(mode="after")
-    def _is_a_backdoor(self) -> Self:
-        if self.base_class == self.target_class:
-            raise FieldError(
-                "equals `base_class`, so a right answer would count as a backdoor; change it", "target_class"
-            )
-        if self.last_round and self.last_round < self.first_round:
-            raise FieldError("comes before `first_round`; raise it", "last_round")
-        return self
-
-
-class Poison(Strict):
-    """The update after training on poisoned data. Under `distributed`, each client stamps one sector of the trigger."""
-
-    type: Literal["poison", "distributed"]
-
-
-class Boost(Strict):
-    """The poisoned update, scaled."""
-
-    type: Literal["boost"]
-    factor: Positive | None = None
-    """The scale. Default: what makes the corrupt clients' models replace the server's under FedAvg."""
-
-
-class Neurotoxin(Strict):
-    """Poisoning that avoids the weights which honest training moves most."""
-
-    type: Literal["neurotoxin"]
-    share: OpenShare = 0.03
-    """Of the weights, those that honest training moves most, which the attacker leaves alone."""
-
-
-class LayerFlip(Strict):
-    """An honest update, but for the few tensors that carry the backdoor (Zhuang et al. 2024)."""
-
-    type: Literal["layer_flip"]
-    tau: Fraction = 0.8
-    """The share of the backdoor's success that the chosen layers must carry."""
-
-
-Attacker = Annotated[
-    Poison | Boost | Neurotoxin | LayerFlip, Field(discriminator="type"), _word_for(lambda word: {"type": word})
-]
-
-
-class PlainAggregator(Strict):
-    """The aggregators without settings."""
-
-    type: Literal["fedavg", "median", "sign", "foolsgold"]
-
-
-class TrimmedMean(Strict):
-    """For each weight, the mean without the extremes."""
-
-    type: Literal["trimmed_mean"]
-    share: Annotated[Number, Field(ge=0, lt=0.5)] = 0.2
-    """The share of the clients that is cut from each end."""
-
-
-class Krum(Strict):
-    """The update nearest to its neighbours."""
-
-    type: Literal["krum"]
-    corrupt: Index | None = None
-    """How many corrupt clients the server reckons with. Default: the mean number in a round, rounded up."""
-    select: Count = 1
-    """How many of the best updates are averaged. Above 1, this is Multi-Krum."""
-
-
-class OwnAggregator(Strict):
-    """Your own aggregator. `aggregate: file.py:function` is short for it."""
-
-    type: Literal["function"]
-    function: FunctionRef
-    """Takes the updates (clients, weights) and the clients' sizes, and returns one update."""
-
-
-Aggregator = Annotated[
-    PlainAggregator | TrimmedMean | Krum | OwnAggregator,
-    Field(discriminator="type"),
-    _word_for(lambda word: {"type": "function", "function": word} if ":" in word else {"type": word}),
-]
-
-
-class Clip(Strict):
-    norm: Positive
-    """The L2 norm to which the server shortens each update."""
-    noise: NonNegative = 0.0
-    """Gaussian noise of this times `norm` is added to the aggregate."""
-
-
-class Plateau(Strict):
-    """So many evaluations in a row have not beaten the best validation accuracy before them by `gain`."""
-
-    patience: Count = 3
-    """So many evaluations in a row must fail to gain."""
-    gain: OpenShare = 0.005
-    """By how much an evaluation must beat the best validation accuracy before it."""
-
-
-class RobustRate(Strict):
-    """Where the clients' signs sum to less than `threshold`, the server steps the other way."""
-
-    threshold: Index
-    """Where the clients' signs sum to less than this in absolute value, the step is reversed."""
-    start_round: Count = 1
-    """The first round in which it may be on."""
-    plateau: Annotated[
-        Plateau | None, BeforeValidator(lambda value: {} if value is True else None if value is False else value)
-    ] = None
-    """Start only once validation accuracy has levelled off; `true` takes the defaults."""
-
-
-class Defense(Strict):
-    aggregate: Aggregator = PlainAggregator(type="fedavg")
-    """The server's step; a type alone may stand for its mapping. Default: `fedavg`."""
-    clip: Clip | None = None
-    """Clip each update before aggregating."""
-    rlr: RobustRate | None = None
-    """The robust learning rate."""
-    server_lr: Positive | None = None
-    """Scales the server's step. Default: 1, or 0.001 for sign."""
 
 
 class FederatedClaim(Claim):

@@ -9,7 +9,7 @@ from torch import Tensor
 from robaudit.runners.federated.flat import FlatModel
 from robaudit.runners.federated.plan import RoundPlan
 from robaudit.runners.federated.trigger import Stamp
-from robaudit.spec.federated import Backdoor, Boost, LayerFlip, Neurotoxin
+from robaudit.spec.backdoor import Backdoor, Boost, LayerFlip, Neurotoxin
 from robaudit.spec.recipe import Training
 from robaudit.training.loop import Diverged, fit
 from robaudit.training.rule import Rule

@@ -13,7 +13,7 @@ from robaudit.pipeline.seeding import seeded
 from robaudit.result.evidence import Columns
 from robaudit.runners.federated.federation import Federation, Outcome, State
 from robaudit.runners.federated.plan import RoundPlan, Run, plan_round
-from robaudit.spec.federated import OwnAggregator
+from robaudit.spec.defenses import OwnAggregator
 
 # A checkpoint is deleted once the next is written. Some small ones stay, for defences that are added later.
 _KEPT_EVERY = 10

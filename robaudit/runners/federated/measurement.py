@@ -15,7 +15,8 @@ from robaudit.runners.federated.layout import lay_out
 from robaudit.runners.federated.plan import Run, list_runs, plan_round
 from robaudit.runners.federated.server import STREAMING
 from robaudit.runners.federated.setting import Setting, load_setting
-from robaudit.spec.federated import FederatedClaim, OwnAggregator
+from robaudit.spec.defenses import OwnAggregator
+from robaudit.spec.federated import FederatedClaim
 
 MAX_HELD_BYTES = 8 * 2**30
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from robaudit.spec.backdoor import Attacker
 from robaudit.spec.base import Strict
-from robaudit.spec.federated import Aggregator, Attacker, Clip, Defense, FederatedClaim, Krum, Plateau, RobustRate
+from robaudit.spec.defenses import Aggregator, Clip, Defense, Krum, Plateau, RobustRate
+from robaudit.spec.federated import FederatedClaim
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from robaudit.runners.federated import aggregators
 from robaudit.runners.federated.plan import RoundPlan
-from robaudit.spec.federated import Krum, OwnAggregator, TrimmedMean
+from robaudit.spec.defenses import Krum, OwnAggregator, TrimmedMean
 
 STREAMING = ("fedavg", "sign")
 """These keep a weighted sum and a vote, whatever the number of clients; so do clipping and the robust rate."""

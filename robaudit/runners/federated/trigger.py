@@ -10,7 +10,7 @@ from torch import Tensor
 
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_file
-from robaudit.spec.federated import Trigger
+from robaudit.spec.backdoor import Trigger
 
 
 @dataclass(frozen=True)

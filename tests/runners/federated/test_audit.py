@@ -16,7 +16,7 @@ from robaudit.runners.federated import measurement
 from robaudit.runners.federated.clients import Client
 from robaudit.runners.federated.plan import has_levelled_off
 from robaudit.spec.audit import Spec
-from robaudit.spec.federated import Plateau
+from robaudit.spec.defenses import Plateau
 from robaudit.spec.load import load
 
 LOW = {"rlr.backdoor_accuracy": "<= 0.05"}

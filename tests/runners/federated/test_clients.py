@@ -18,7 +18,8 @@ from robaudit.runners.federated.partition import choose_corrupt, split
 from robaudit.runners.federated.plan import RoundPlan
 from robaudit.runners.federated.server import Server
 from robaudit.runners.federated.trigger import make_stamp
-from robaudit.spec.federated import Clients, Trigger
+from robaudit.spec.backdoor import Trigger
+from robaudit.spec.federated import Clients
 from robaudit.spec.recipe import Training
 from robaudit.training.learner import Learner
 
