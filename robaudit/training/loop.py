@@ -41,8 +41,8 @@ def fit(rule: Rule, seed: int, *, checkpoint: Path | None = None, label: str | N
         save_checkpoint(checkpoint, model, optimizer, progress)
     try:
         while _steps_of_next_epoch(rule, progress):
-            epoch_seed = secrets.randbits(63) if rule.private else derive_seed(seed, "epoch", progress.epochs)
-            with seeded(epoch_seed, rule.learner.device), full_precision(rule.learner.device):
+            draws = secrets.randbits(63) if rule.private else epoch_seed(seed, progress.epochs)
+            with seeded(draws, rule.learner.device), full_precision(rule.learner.device):
                 _run_epoch(rule, optimizer, progress, label)
             if checkpoint:
                 save_checkpoint(checkpoint, model, optimizer, progress)
@@ -56,6 +56,10 @@ def fit(rule: Rule, seed: int, *, checkpoint: Path | None = None, label: str | N
         optimizer.zero_grad()
         model.eval()
     return progress
+
+
+def epoch_seed(seed: int, epoch: int) -> int:
+    return derive_seed(seed, "epoch", epoch)
 
 
 def _steps_of_next_epoch(rule: Rule, progress: Progress) -> int:

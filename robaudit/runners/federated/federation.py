@@ -14,6 +14,7 @@ from robaudit.pipeline.load import load_model
 from robaudit.pipeline.seeding import seeded
 from robaudit.result.evidence import Columns
 from robaudit.runners.federated.clients import Client, corrupt_update
+from robaudit.runners.federated.cohort import Cohorts, Member
 from robaudit.runners.federated.explain import integrated_gradients, net_influence
 from robaudit.runners.federated.flat import FlatModel
 from robaudit.runners.federated.partition import choose_corrupt, split
@@ -67,6 +68,7 @@ class Federation:
         self.model = FlatModel(Learner(module, sample, self._training, *around))
         self._exact = Learner(module, sample, self._training.model_copy(update={"precision": "float32"}), *around)
         self._check_batches()
+        self._cohorts = Cohorts(self.model, setting.x, setting.y, self._training, max(map(len, self.rows)))
         self.start = State(self.model.vector.clone())
         start = self.start.vector.cpu().numpy()
         self.key = hash_values(setting.training_key, repeat, start, self.rows, self.model.learner.bfloat16)
@@ -79,9 +81,14 @@ class Federation:
         attacking = {client for client in sampled if client in self._parts} if plan.attacker else set()
         corrupt_share = self._points(attacking) / self._points(set(sampled))
         server = Server(plan, state.vector, self.model.weights, len(sampled), state.histories)
-        for client in sampled:
-            update = self._update(client, state, plan, number, corrupt_share if client in attacking else None)
-            server.receive(client, update, len(self.rows[client]))
+        for first in range(0, len(sampled), self._cohorts.window):
+            window = {client: self._member(client, number) for client in sampled[first : first + self._cohorts.window]}
+            honest = {client: member for client, member in window.items() if client not in attacking}
+            ready = self._cohorts.updates(state.vector, honest)
+            for client, member in window.items():
+                if (update := ready.pop(client, None)) is None:
+                    update = self._update(client, member, state, plan, None if client in honest else corrupt_share)
+                server.receive(client, update, len(member.rows))
         dropped = set(sampled) - server.sizes.keys()
         counts = {"attackers": len(attacking), "dropped": len(dropped), "dropped_attackers": len(dropped & attacking)}
         if not server.sizes:
@@ -118,11 +125,15 @@ class Federation:
         shares = maps[:, self.setting.stamp.opacity > 0].sum(1) / maps.sum((1, 2)).clamp(min=1e-30)
         return {"map": maps[0].cpu().numpy(), "predicted": np.array(found[0][1]), "share": shares.mean().cpu().numpy()}
 
-    def _update(self, client: int, state: State, plan: RoundPlan, number: int, corrupt_share: float | None) -> Tensor:
-        setting = self.setting
-        rows = send(torch.from_numpy(self.rows[client]), setting.x.device)
+    def _member(self, client: int, number: int) -> Member:
+        return Member(torch.from_numpy(self.rows[client]), derive_seed(self._seed, "client", number, client))
+
+    def _update(
+        self, client: int, member: Member, state: State, plan: RoundPlan, corrupt_share: float | None
+    ) -> Tensor:
+        setting, seed = self.setting, member.seed
+        rows = send(member.rows, setting.x.device)
         x, y = (send(whole.index_select(0, rows), state.vector.device) for whole in (setting.x, setting.y))
-        seed = derive_seed(self._seed, "client", number, client)
         local = Client(self.model, self._training, state.vector, x, y, seed)
         if corrupt_share is None:
             return local.honest_update()

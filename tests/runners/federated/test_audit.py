@@ -5,7 +5,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import robaudit
 from robaudit.errors import InputError
@@ -13,8 +12,8 @@ from robaudit.execution.progress import listening
 from robaudit.report.terminal import show_report
 from robaudit.runners.federated import federation as federation_module
 from robaudit.runners.federated import measurement
-from robaudit.runners.federated.clients import Client
 from robaudit.runners.federated.plan import has_levelled_off
+from robaudit.runners.federated.server import Server
 from robaudit.spec.audit import Spec
 from robaudit.spec.defenses import Plateau
 from robaudit.spec.load import load
@@ -105,9 +104,12 @@ def test_a_control_that_always_says_the_target_is_no_backdoor(audit, monkeypatch
 
 
 def test_an_honest_client_that_sends_nan_is_dropped_and_counted(audit, federation, monkeypatch):
-    whole, honest = federation(), Client.honest_update
-    broken = whole.setting.x[whole.rows[(whole.corrupt[0] + 1) % 5]]
-    monkeypatch.setattr(Client, "honest_update", lambda c: honest(c) * (math.nan if torch.equal(c.x, broken) else 1))
+    broken, receive = (federation().corrupt[0] + 1) % 5, Server.receive
+
+    def spoiled(server, client, update, size):
+        return receive(server, client, update * (math.nan if client == broken else 1), size)
+
+    monkeypatch.setattr(Server, "receive", spoiled)
     claim = audit(defenses={"rlr": {"aggregate": "median"}}, require=LOW)
     assert (claim.verdict, claim.metrics["rlr.dropped_updates"].value) == ("pass", 10)
     assert "dropped_updates" in codes(claim)
