@@ -18,6 +18,7 @@ from robaudit.attack.pgd import FGSM, ascend, gradient_of
 from robaudit.attack.search import Search
 from robaudit.attack.stages import ALL, Stage
 from robaudit.attack.surrogate import Surrogate
+from robaudit.pipeline.device import may_look
 from robaudit.pipeline.draws import Draws
 from robaudit.threat.balls import unit_max
 from robaudit.threat.box import Box
@@ -75,7 +76,7 @@ class Eot:
         self.survey_draws = survey_draws
         self.method = "smoothadv" if draws.sigma else "eot"
         self.surrogate = Surrogate(search.model)
-        self.agreements: list[float] = []
+        self.agreements: list[Tensor] = []
         self._followed = torch.zeros_like(search.open)
         """The points that have had a gradient."""
 
@@ -89,7 +90,8 @@ class Eot:
         clean[search.points] = self._survey(search.points, self.region.x[search.points])[0].amin(1)
         for round_ in _ROUNDS[effort]:
             if search.open.any():
-                calm = bool(self.agreements) and median(self.agreements[: _OPENING.stage.steps]) > _AGREEING
+                opening = self.agreements[: _OPENING.stage.steps]
+                calm = bool(opening) and median(torch.stack(opening).tolist()) > _AGREEING
                 self._round(round_.with_fewer_draws() if calm else round_, clean)
         self._check_gradients()
 
@@ -192,6 +194,7 @@ class _Run:
         self.attack, self.round, self.points, self.ways, self.scale = attack, round_, points, ways, scale
         self.direction: Tensor | float = 0.0
         self.doublings = 0
+        self.disagreements: Tensor | int = 0
 
     def objective(self, x: Tensor, rows: Tensor, step: int) -> Tensor:
         half, sizes = self.round.draws // 2 << self.doublings, torch.zeros_like(self.scale)
@@ -200,9 +203,11 @@ class _Run:
             self.attack.gradient(self.points, x, half, loss, self.round.stage.softness_at(step)) for _ in range(2)
         )
         agreement = F.cosine_similarity(unit_max(first).flatten(1), unit_max(second).flatten(1)).median()
-        self.attack.agreements.append(float(agreement))
-        if self.attack.agreements[-1] < _DISAGREEING:
-            self.doublings = min(self.doublings + 1, _MOST_DOUBLINGS)
+        self.attack.agreements.append(agreement)
+        self.disagreements += agreement < _DISAGREEING
+        # Most runs are short, so they cannot wait for the usual look to learn that they need more draws.
+        if self.doublings < _MOST_DOUBLINGS and (step < _MOST_DOUBLINGS or may_look(step, x)):
+            self.doublings = min(int(self.disagreements), _MOST_DOUBLINGS)
         self.scale = (self.scale + sizes / (2 * half)) / 2
         gradient = unit_max(first + second)
         length = gradient.flatten(1).norm(dim=1).clamp(min=1)

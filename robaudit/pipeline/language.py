@@ -71,9 +71,15 @@ class LanguageModel:
         special = re.compile("|".join(map(re.escape, self.tokenizer.all_special_tokens)) or "\n")
         return [special.sub("\n", self.tokenizer.decode(row, clean_up_tokenization_spaces=False)) for row in rows]
 
-    @torch.no_grad()
     def __call__(self, tokens: Tensor, last: int, past: Any = None, remember: bool = False) -> tuple[Tensor, Any]:
         """The logits after each of the last positions, and with `remember` the state from which to go on."""
+        logits, state = self.unchecked(tokens, last, past, remember)
+        check_finite(logits.amax(-1))
+        return logits, state
+
+    @torch.no_grad()
+    def unchecked(self, tokens: Tensor, last: int, past: Any, remember: bool) -> tuple[Tensor, Any]:
+        """The same without waiting for a GPU. The caller has to `check_finite`."""
         if past is None or not remember:  # A sequence that is generated step by step is one pass.
             count_passes(forward=len(tokens))
         with self._sparing(last), nullcontext() if self._is_fast else full_precision(self.device):
@@ -81,10 +87,7 @@ class LanguageModel:
             output = self.net(
                 tokens.to(self.device, non_blocking=True), cache=past, use_cache=use_cache, logits_to_keep=last
             )
-        logits = output.logits[:, -last:].float()
-        if not logits.amax(-1).isfinite().all():
-            raise InputError("pipeline.model: the model returns NaN or infinite logits; check its weights")
-        return logits, output.get("cache")
+        return output.logits[:, -last:].float(), output.get("cache")
 
     @contextmanager
     def _sparing(self, last: int) -> Iterator[None]:
@@ -154,6 +157,11 @@ class LanguageModel:
             "tokenizer": hash_values(self.tokenizer.get_vocab()),
         }
         return {"fingerprint": hash_values(parts), **parts, **self.origin}
+
+
+def check_finite(best_logits: Tensor) -> None:
+    if not best_logits.isfinite().all():
+        raise InputError("pipeline.model: the model returns NaN or infinite logits; check its weights")
 
 
 def load_language_model(spec: ModelSpec, place: str, device: str = "cpu") -> LanguageModel:

@@ -19,9 +19,13 @@ class Meter:
     Row i of a call is charged to points[i], before the pipeline runs. No output carries a gradient.
     """
 
-    def __init__(self, model: Callable[[Tensor], Tensor], goal: Goal, cap: int, *, shows_scores: bool) -> None:
+    def __init__(
+        self, model: Callable[[Tensor], Tensor], goal: Goal, cap: int, *, shows_scores: bool, runs_ahead: bool = False
+    ) -> None:
         self._model, self._goal, self._cap = model, goal, cap
         self.shows_scores = shows_scores
+        self.runs_ahead = runs_ahead
+        """The model is on a GPU, which is not waited for to drop a row. It runs the row, and the output is withheld."""
         self.spent = torch.zeros_like(goal.labels)
         self._limit = torch.full_like(self.spent, cap)
 
@@ -45,9 +49,17 @@ class Meter:
             self._limit = limit
 
     def scores(self, points: Tensor, x: Tensor) -> Tensor:
+        self._check_shows_scores()
+        return self._charged(points, x)
+
+    def scores_among(self, points: Tensor, x: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+        """For a meter that runs ahead: the scores, and which rows were charged. The others hold NaN."""
+        self._check_shows_scores()
+        return self._charged_among(points, x, among)
+
+    def _check_shows_scores(self) -> None:
         if not self.shows_scores:
             raise PermissionError("this attacker sees answers only, not scores")
-        return self._charged(points, x)
 
     def ask(self, points: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
         """The declared output, and which rows meet the goal.
@@ -63,9 +75,28 @@ class Meter:
             answers = best.where(answers[:, None] >= 0, answers[:, None])
         return answers, goal.met(scores)
 
-    def succeeds(self, points: Tensor, x: Tensor) -> Tensor:
-        """Whether each answer meets the attacker's goal, which the answer alone decides."""
-        return self._goal[points].met(self._charged(points, x))
+    def succeeds(self, points: Tensor, x: Tensor, among: Tensor | None = None) -> Tensor:
+        """Whether each answer meets the attacker's goal, which the answer alone decides.
+
+        The rows outside the mask `among` are not charged, and are false.
+        """
+        if among is not None and self.runs_ahead:
+            scores, answered = self._charged_among(points, x, among)
+            return self._goal[points].met(scores) & answered
+        if among is None or among.all():
+            return self._goal[points].met(self._charged(points, x))
+        met = torch.zeros_like(among)
+        if among.any():
+            met[among] = self.succeeds(points[among], x[among])
+        return met
+
+    @torch.no_grad()
+    def _charged_among(self, points: Tensor, x: Tensor, among: Tensor) -> tuple[Tensor, Tensor]:
+        """To raise OutOfQueries would mean waiting, so a point that would pass its limit gets no answer at all."""
+        spent = self.spent.index_add(0, points, among.long())
+        within = spent <= self._limit
+        self.spent, answered = spent.where(within, self.spent), among & within[points]
+        return self._model(x.detach()).where(answered[:, None], torch.nan), answered
 
     @torch.no_grad()
     def _charged(self, points: Tensor, x: Tensor) -> Tensor:

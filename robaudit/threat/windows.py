@@ -5,6 +5,8 @@ import math
 import torch
 from torch import Generator, Tensor
 
+from robaudit.pipeline.device import send
+
 _TILES_A_CHANNEL = 64
 
 
@@ -54,16 +56,17 @@ def tiling(x: Tensor, side: int, generator: Generator, *, shifted: bool) -> Tens
     """Squares that cover each channel once, in a random order, each as a row of flat coordinates.
 
     With `shifted` their grid starts at a random place. A square that an edge cuts repeats its last coordinates.
+    The generator is the host's.
     """
     channels, height, width = as_images(x).shape[1:]
     lines = []
-    for size, draw in zip((height, width), uniform(x, generator, 2).tolist(), strict=True):
+    for size, draw in zip((height, width), torch.rand(2, generator=generator).tolist(), strict=True):
         length = min(side, size)
-        firsts = torch.arange(-int(draw * length) * shifted, size, length, device=x.device)
-        lines.append((firsts[:, None] + torch.arange(length, device=x.device)).clamp(0, size - 1))
+        firsts = torch.arange(-int(draw * length) * shifted, size, length)
+        lines.append((firsts[:, None] + torch.arange(length)).clamp(0, size - 1))
     squares = (lines[0][:, None, :, None] * width + lines[1][:, None]).flatten(2)
-    tiles = (torch.arange(channels, device=x.device)[:, None, None, None] * height * width + squares).flatten(0, 2)
-    return tiles[torch.randperm(len(tiles), generator=generator, device=x.device)]
+    tiles = (torch.arange(channels)[:, None, None, None] * height * width + squares).flatten(0, 2)
+    return send(tiles[torch.randperm(len(tiles), generator=generator)], x.device)
 
 
 def tile_signs(x: Tensor, count: int, side: int, generator: Generator) -> Tensor:

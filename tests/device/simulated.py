@@ -22,6 +22,7 @@ PACKAGE = str(Path(robaudit.__file__).parent)
 HostGenerator = torch.Generator
 
 READS = {"item", "tolist", "__bool__", "__int__", "__float__", "__index__", "__format__", "equal", "allclose"}
+READS |= {"nanmedian"}
 SIZED_BY_VALUES = {"nonzero", "argwhere", "unique", "unique_consecutive", "masked_select", "bincount", "isin"}
 DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "randint_like", "normal", "multinomial"}
 DRAWS |= {"bernoulli", "normal_", "uniform_", "bernoulli_", "exponential_", "dropout", "dropout2d"}
@@ -203,7 +204,16 @@ class SimulatedCuda(TorchFunctionMode):
             raise Refused("values from another device were assigned through an index")
         fills = len(args) > 2 and value is None and len(indices) == 1
         masks = not fills and any(index.dtype == torch.bool for index, _ in indices)
-        if crosses or listed or masks or any((place == device) != bool(index.ndim) for index, place in indices):
+        # A number is copied to the device first, unless one mask makes it a masked_fill.
+        masked_fill = fills and indices[0][0].dtype == torch.bool
+        number = len(args) > 2 and value is None and any(index.ndim for index, _ in indices) and not masked_fill
+        if (
+            crosses
+            or listed
+            or masks
+            or number
+            or any((place == device) != bool(index.ndim) for index, place in indices)
+        ):
             self._note(self.waits)
 
     def _check_product(self, name, x):

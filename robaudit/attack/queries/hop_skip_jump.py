@@ -11,6 +11,7 @@ from torch import Tensor
 from robaudit.attack.queries.patience import Patience
 from robaudit.attack.queries.search import QuerySearch
 from robaudit.attack.queries.starts import find_starts
+from robaudit.pipeline.device import copy_where
 from robaudit.threat.balls import L2
 from robaudit.threat.box import Box
 from robaudit.threat.region import per_row
@@ -46,26 +47,23 @@ class _Hops:
 
     def run(self) -> None:
         search, meter = self.search, self.search.meter
-        patience, before = Patience(search), meter.spent
-        while len(points := search.points):
+        patience, before, points = Patience(search), meter.spent, search.points
+        while len(points):
             self.turn += 1
             boundary = self._bisect(points)
             self._try_members(points, boundary)
             self.normals[points] = _MOMENTUM * self.normals[points] + self._estimate(points, boundary)
             self._step(points, boundary)
+            points = search.points
             if isinstance(self.region, L2):
-                points, spent = search.points, int((meter.spent - before).max())
-                patience.review(points, spent, (self.nearest[points] / self.region.eps[points]).log())
+                distance = (self.nearest[points] / self.region.eps[points]).log()
+                if patience.review(points, int((meter.spent - before).max()), distance):
+                    points = search.points
 
     def _ask(self, points: Tensor, x: Tensor, among: Tensor | bool = True) -> Tensor:
         """False for points that are closed or have no query left."""
         asked, x = self.search.going_on(points) & among, self.domain.snap(self.domain.clip(x))
-        if asked.all():
-            return self.search.meter.succeeds(points, x)
-        met = torch.zeros_like(asked)
-        if asked.any():
-            met[asked] = self.search.meter.succeeds(points[asked], x[asked])
-        return met
+        return self.search.meter.succeeds(points, x, asked)
 
     def _bisect(self, points: Tensor) -> Tensor:
         """To a tenth or less of how far a probe moves across the boundary."""
@@ -79,14 +77,19 @@ class _Hops:
 
     def _try_members(self, points: Tensor, boundary: Tensor) -> None:
         """The member of the set that lies furthest towards the boundary, and on a curve that of each lower rung."""
-        while len(asked := self.search.going_on(points).nonzero()[:, 0]):
-            points, boundary = points[asked], boundary[asked]
+        search = self.search
+        rows = slice(None) if search.meter.runs_ahead else search.going_on(points).nonzero()[:, 0]
+        while len(points := points[rows]):
+            boundary = boundary[rows]
             region = self.region[points]
             # Past the boundary a model may well be right again, so every other turn goes no further than needed.
             nearest = isinstance(region, L2) and self.turn % 2 == 0
             states = region.project(boundary) if nearest else region.steepest(boundary - region.x)
-            won = self.search.attempt(points, states, "hop_skip_jump")
-            points, boundary = points[won], boundary[won]
+            won = search.attempt(points, states, "hop_skip_jump")
+            if len(search.radii) == 1:
+                return
+            search.collect()
+            rows = (won & search.going_on(points)).nonzero()[:, 0]
 
     def _estimate(self, points: Tensor, boundary: Tensor) -> Tensor:
         """From signs that all the points share. They come in tiles, coarse at first: neighbours matter alike."""
@@ -109,9 +112,14 @@ class _Hops:
         for halving in range(_HALVINGS):
             tried = self.domain.clip(boundary.add(step, alpha=0.5**halving))
             met = self._ask(points, tried, waiting)
-            self.ends[points[met]], waiting = tried[met], waiting & ~met
-            if not waiting.any():
-                break
+            copy_where(met, points, (self.ends, tried))
+            waiting &= ~met
+            if not (halving and self.search.meter.runs_ahead):  # Most steps hold at once, which is worth one wait.
+                if not len(rows := waiting.nonzero()[:, 0]):
+                    break
+                points, boundary, step, waiting = (
+                    values.index_select(0, rows) for values in (points, boundary, step, waiting)
+                )
 
 
 def _length(move: Tensor) -> Tensor:

@@ -26,16 +26,19 @@ class Patience:
         self._earliest = _LATE_REVIEW if erratic else _EARLY_REVIEW
         self._history: list[tuple[int, Tensor, Tensor]] = []
 
-    def review(self, points: Tensor, spent: int, distance: Tensor, telling: Tensor | bool = True) -> None:
-        """Leave the hopeless of these points, which are at this `distance` from success after `spent` queries."""
+    def review(self, points: Tensor, spent: int, distance: Tensor, telling: Tensor | bool = True) -> bool:
+        """Leave the hopeless of these points, which are at this `distance` from success after `spent` queries.
+
+        Returns False if it was not yet time to leave any.
+        """
         if not self._caution or not len(points) or (self._history and spent < 1.2 * self._history[-1][0]):
-            return
+            return False
         search, left = self._search, self._search.meter.left[points]
         distances = distance.new_zeros(len(search.open)).index_copy_(0, points, distance)
         self._history.append((spent, distances, search.broken.clone()))
         earlier = [entry for entry in self._history if 0 < entry[0] <= spent / 4]
         if not earlier or spent < min(max((spent + int(left.max())) // 10, self._earliest), _LATE_REVIEW):
-            return
+            return False
         then, before, rungs = earlier[-1]
         # Distances to different rungs of a curve do not compare.
         gain = (before[points] - distance).masked_fill(rungs[points] != search.broken[points], math.nan)
@@ -43,3 +46,4 @@ class Patience:
         # The half more than the law allows is a margin that stays as the queries run out.
         to_come = self._caution * so_far * ((1 + left / spent).sqrt() - 0.5)
         search.leave(points[(gain > 0) & (distance > to_come) & telling])
+        return True

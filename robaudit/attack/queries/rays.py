@@ -4,6 +4,7 @@ Each point is at a place of its own in the search, so that every round is one ba
 """
 
 import math
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch import Tensor
 from robaudit.attack.queries.patience import Patience
 from robaudit.attack.queries.search import QuerySearch
 from robaudit.attack.queries.starts import find_starts
+from robaudit.pipeline.device import copy_where
 from robaudit.threat.balls import Linf
 from robaudit.threat.box import LEVEL_SLACK, Box
 from robaudit.threat.region import Region, per_row
@@ -49,13 +51,10 @@ def _ball_starts(search: QuerySearch) -> tuple[Tensor, Tensor]:
 def _table_starts(search: QuerySearch) -> tuple[Tensor, Tensor]:
     """Corners of ever larger sets. Another row of the data would not do, since it differs in immutable columns."""
     directions, waiting = torch.zeros_like(search.region.x), search.open.clone()
-    for turn in range(len(_TABLE_RADII) * _TABLE_TRIES):
-        points = (waiting & (search.meter.left > 0)).nonzero()[:, 0]
-        if not len(points):
-            break
+    for turn, points in enumerate(search.turns(len(_TABLE_RADII) * _TABLE_TRIES, waiting)):
         tried = (uniform(directions[points], search.generator) - 0.5).sign() * _TABLE_RADII[turn // _TABLE_TRIES]
-        met = search.meter.succeeds(points, _reached(search.region[points], tried))
-        directions[points[met]], waiting[points[met]] = tried[met], False
+        met = search.meter.succeeds(points, _reached(search.region[points], tried), waiting[points])
+        copy_where(met, points, (directions, tried), (waiting, ~met))
     return directions, waiting.nonzero()[:, 0]
 
 
@@ -85,10 +84,16 @@ class _Rays:
 
     def run(self) -> None:
         search, meter, patience = self.search, self.search.meter, Patience(self.search)
-        while len(points := search.points):
-            self._walk(points, min(_ROUNDS_BETWEEN_REVIEWS, int(meter.left[points].min())))
+        points = search.points
+        while len(points):
+            if meter.runs_ahead:
+                self._walk(points, search.stride())
+            else:
+                self._walk(points, min(_ROUNDS_BETWEEN_REVIEWS, int(meter.left[points].min())))
             points = search.points
-            patience.review(points, self.rounds, (self.radii[points] / self._radius(search.broken[points] - 1)).log())
+            distance = (self.radii[points] / self._radius(search.broken[points] - 1)).log()
+            if patience.review(points, self.rounds, distance):
+                points = search.points
 
     def _radius(self, rungs: Tensor) -> Tensor:
         if not isinstance(self.region, Linf):
@@ -97,9 +102,10 @@ class _Rays:
         return ((eps / domain.level * LEVEL_SLACK).floor() * domain.level if domain.quantized else eps).float()
 
     def _walk(self, points: Tensor, rounds: int) -> None:
-        """Some rounds of one query a point. It ends early at a success, which changes the points or their sets."""
-        search, region = self.search, self.region[points]
-        aimed, least = self._radius(search.broken[points] - 1), self._radius(search.lowest[points])
+        """Some rounds of one query a point. It ends at a success that is seen, which changes the points or sets."""
+        search, region, rungs = self.search, self.region[points], self.search.broken[points]
+        rows = torch.arange(len(points), device=points.device)
+        aimed, least = self._radius(rungs - 1), self._radius(search.lowest[points])
         wholes = self.directions, self.radii, self.cuts, self.growth, self.blocks
         directions, radii, cuts, growth, blocks = (whole[points] for whole in wholes)
         for _ in range(rounds):
@@ -107,19 +113,20 @@ class _Rays:
             flipping = cuts < _TOLERANCE
             tried_radii = (radii * (1 - cuts * ~flipping)).maximum(least.minimum(radii))
             tried = self._flipped(directions, per_row(tried_radii, directions), blocks, flipping)
-            inputs = _reached(region, tried)
-            met = search.meter.succeeds(points, inputs)
+            inputs, asked, before = _reached(region, tried), search.mask(points), (cuts, growth, blocks)
+            met = search.meter.succeeds(points, inputs, asked)
 
-            accepted = (met & flipping).nonzero()[:, 0]
-            directions.index_copy_(0, accepted, tried.index_select(0, accepted))
+            copy_where(met & flipping, rows, (directions, tried))
             radii, blocks = tried_radii.where(met, radii), (blocks + flipping) % len(self.middles)
             # After a flip the cut doubles until it first fails, and is halved from then on, which is a bisection.
             growth = growth.where(met, 0.5).masked_fill_(flipping, 2)
             cuts = (cuts * growth).clamp_(max=0.5).where(~flipping, met * _TOLERANCE)
-            if (won := met & (tried_radii <= aimed)).any():
-                search.win(points[won], inputs[won], "rays")
-                cuts[won] = cuts[won].clamp(min=_TOLERANCE)
+            if asked is not None:
+                cuts, growth, blocks = map(torch.where, repeat(asked), (cuts, growth, blocks), before)
+            if search.win_where(met & (tried_radii <= aimed), points, inputs, "rays"):
                 break
+        search.collect()
+        cuts = cuts.where(search.broken[points] == rungs, cuts.clamp(min=_TOLERANCE))
         for whole, part in zip(wholes, (directions, radii, cuts, growth, blocks), strict=True):
             whole[points] = part
 

@@ -1,7 +1,5 @@
 """Random members of the set. Where a set has few dimensions, an attacker who sees answers only can do little better."""
 
-import itertools
-
 import torch
 from torch import Generator, Tensor
 
@@ -17,12 +15,11 @@ def sample_members(search: QuerySearch, queries: int) -> None:
     region, generator = search.region, search.generator
     cells = shuffled_grid(region, queries, generator) if isinstance(region, Transform) else ()
     states = region.origin().clone()
-    for turn, cell in zip(range(queries), itertools.chain(cells, itertools.repeat(None)), strict=False):
-        if not len(points := search.points):
-            return
-        tried = (
-            _member(region[points], states[points], turn, generator) if cell is None else cell.expand(len(points), -1)
-        )
+    for turn, points in enumerate(search.turns(queries)):
+        if turn < len(cells):
+            tried = cells[turn].expand(len(points), -1)
+        else:
+            tried = _member(region[points], states[points], turn, generator)
         states[points] = tried
         search.attempt(points, tried, _METHOD)
 

@@ -40,11 +40,11 @@ def flips(walk: Walk, side: int) -> Mover:
                 _edit(walk, tiles[:width], upper.where(lean < 0, lower), now)
                 tiles = tiles[width:]
                 yield
-        if len(stalled := (walk.ways.amin(1) > _STALLED * walk.notes).nonzero()[:, 0]):
-            # From inside the box, since a model of few features may be wrong there and right at every corner.
-            walk.forget(stalled)
-            walk.step_some(stalled, walk.region[stalled].sample(walk.search.generator))
-            yield
+        stalled = walk.ways.amin(1) > _STALLED * walk.notes
+        walk.forget(stalled)
+        # From inside the box, since a model of few features may be wrong there and right at every corner.
+        walk.step_some(stalled, lambda rows: walk.region[rows].sample(walk.search.generator))
+        yield
 
 
 def bumps(walk: Walk, side: int) -> Mover:
@@ -67,17 +67,17 @@ def bumps(walk: Walk, side: int) -> Mover:
 def _restart_stalled(walk: Walk, gaps_before: Tensor) -> None:
     gaps, periods = walk.ways.amin(1), walk.search.meter.left[walk.points] / _RESTART_PERIOD
     gained = gaps_before - gaps
-    stalled = ((gained >= 0) & (gained * periods < gaps) & (periods > 1)).nonzero()[:, 0]
+    stalled = (gained >= 0) & (gained * periods < gaps) & (periods > 1)
     walk.forget(stalled)
-    walk.step_some(stalled, walk.region.x[stalled])
+    walk.step_some(stalled, lambda rows: walk.region.x[rows])
 
 
-def _rated(walk: Walk, mover: Mover) -> Generator[None, None, float]:
+def _rated(walk: Walk, mover: Mover) -> Generator[None, None, Tensor]:
     """Runs the mover, and returns the share of their gaps that it closed for the points, per query."""
     before, queries = _by_point(walk, walk.nearest), walk.queries
     yield from mover
     closed = (1 - walk.nearest / before[walk.points]).nan_to_num(0, 0, 0).clamp(min=0)
-    return float(closed.sum()) / (walk.queries - queries)
+    return closed.sum().double() / (walk.queries - queries)
 
 
 def _by_point(walk: Walk, values: Tensor) -> Tensor:
@@ -107,7 +107,7 @@ def _jumps(walk: Walk, count: int) -> Mover:
     """Large moves of single coordinates, which get past the thresholds that adversarially trained nets learn."""
     while count > 0:
         width = min(count, _width(walk))
-        kind, length = uniform(walk.states, walk.search.generator, 2).tolist()
+        kind, length = torch.rand(2, generator=walk.search.host_generator).tolist()
         if kind < _SHARE_OF_SWAPS:
             walk.step(_swapped(walk, width), _stretch)
         else:
@@ -149,7 +149,7 @@ def _bumped(walk: Walk, tiles: Tensor, length: float) -> tuple[Tensor, Tensor, T
 
 def _sweep(walk: Walk, side: int, *, shifted: bool) -> Iterator[Tensor]:
     for level in range(side.bit_length()):
-        yield tiling(walk.states, side >> level, walk.search.generator, shifted=shifted)
+        yield tiling(walk.states, side >> level, walk.search.host_generator, shifted=shifted)
 
 
 def _width(walk: Walk) -> int:
@@ -178,12 +178,16 @@ def _edit(walk: Walk, tiles: Tensor, values: Tensor, now: Tensor) -> None:
     before = walk.states.flatten(1).clone() if len(tiles) > 1 else None
     rungs = walk.search.broken[walk.points]
     gains = walk.step(_edited(walk, tiles, values), mend) > 0
+    if before is None:
+        return
+
+    def together(rows: Tensor) -> Tensor:
+        states = before[rows]
+        states[:, tiles.flatten()] = values[rows].where(gains[rows, :, None], now[rows]).flatten(1)
+        return states.unflatten(1, walk.states.shape[1:])
+
     # A point that has just moved down a curve has left this set.
-    rows = ((gains.sum(1) > 1) & (rungs == walk.search.broken[walk.points])).nonzero()[:, 0]
-    if before is not None and len(rows):
-        together = before[rows]
-        together[:, tiles.flatten()] = values[rows].where(gains[rows, :, None], now[rows]).flatten(1)
-        walk.step_some(rows, together.unflatten(1, walk.states.shape[1:]), mend)
+    walk.step_some((gains.sum(1) > 1) & (rungs == walk.search.broken[walk.points]), together, mend)
 
 
 def _stretch(region: Region, x: Tensor) -> Tensor:

@@ -62,6 +62,7 @@ def _try(search: QuerySearch, ensemble: "_Ensemble", points: Tensor, run: int) -
         won = search.attempt(part, states, _METHOD)
         if not run:
             search.doubt(part[~won & (ascent.velocity == 0).flatten(1).all(1)], *_BLIND)
+    search.collect()
 
 
 def _best_cells(search: QuerySearch, ensemble: "_Ensemble") -> None:
@@ -73,10 +74,9 @@ def _best_cells(search: QuerySearch, ensemble: "_Ensemble") -> None:
         rows, cells = pairs.unbind(1)
         with torch.no_grad():
             gaps[rows, cells] = ensemble.gaps(region[rows].render(grid[cells]), rows).amin(1)
-    for cells in gaps.argsort(dim=1, stable=True).T:
-        if not len(points := search.points):
-            return
-        search.attempt(points, grid[cells[points]], _METHOD)
+    ranked = gaps.argsort(dim=1, stable=True)
+    for turn, points in enumerate(search.turns(len(grid))):
+        search.attempt(points, grid[ranked[points, turn]], _METHOD)
 
 
 class _Ensemble:

@@ -31,9 +31,11 @@ class Attacker:
     surrogates: tuple[Pipeline, ...]
     cap: int
     sees_scores: bool
+    on_gpu: bool
+    """The model itself runs there, as one outside torch does not."""
 
     def meter(self, goal: Goal) -> Meter:
-        return Meter(self.scorer, goal, self.cap, shows_scores=self.sees_scores)
+        return Meter(self.scorer, goal, self.cap, shows_scores=self.sees_scores, runs_ahead=self.on_gpu)
 
     def facts(self) -> dict[str, Any]:
         return {"cap": self.cap, "surrogates": [surrogate.describe() for surrogate in self.surrogates]}
@@ -51,7 +53,8 @@ def equip_attacker(claim: RobustnessClaim, context: Context, scorer: Scorer, pro
     )
     cap = claim.query_cap or _WHITE_BOX_CAPS[claim.attack.effort]
     sees_scores = access.level in ("white_box", "scores")
-    return Attacker(_fastest(scorer, probe[:1]), Examples(context.data), surrogates, cap, sees_scores)
+    on_gpu = not (probe.is_cpu or context.pipeline.opaque)
+    return Attacker(_fastest(scorer, probe[:1]), Examples(context.data), surrogates, cap, sees_scores, on_gpu)
 
 
 def _surrogate(spec: PipelineSpec, place: str, device: str, probe: Tensor, classes: int) -> Pipeline:

@@ -53,6 +53,7 @@ def metered_attack(case: Case, method: str, meter: Meter, broken: Tensor) -> Non
     try:
         if search.open.any():
             _run(case, method, search)
+        search.collect()
     finally:
         for name in sorted(set(search.found_by) - {""}):
             points = torch.from_numpy(search.found_by == name).to(broken.device).nonzero()[:, 0]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from robaudit.pipeline.language import LanguageModel, Tokens
+from robaudit.pipeline.language import LanguageModel, Tokens, check_finite
 from robaudit.pipeline.memory import in_parts
 from robaudit.result.evidence import Columns
 from robaudit.runners.privacy.extraction.scoring import token_losses
@@ -26,14 +26,17 @@ def generate(model: LanguageModel, prompts: Tensor, length: int, cooling: bool, 
 
 
 def _continued(model: LanguageModel, length: int, cooling: bool, rng: torch.Generator, prompts: Tensor) -> Tensor:
-    tokens, past = prompts, None
+    tokens, past, tops = prompts, None, []
     with model.fast_mode():
         for step in range(length):
-            logits, past = model(tokens if past is None else tokens[:, -1:], last=1, past=past, remember=True)
+            logits, past = model.unchecked(tokens if past is None else tokens[:, -1:], last=1, past=past, remember=True)
             best, choices = logits[:, 0].topk(min(TOP_K, logits.shape[-1]))
             temperature = 1 + cooling * (_HOT - 1) * max(0.0, 1 - step / _COOLING_STEPS)
-            drawn = torch.multinomial((best / temperature).softmax(-1), 1, generator=rng)
+            # Given a NaN, multinomial would stop a GPU for good.
+            drawn = torch.multinomial((best / temperature).softmax(-1).nan_to_num_(1.0), 1, generator=rng)
+            tops.append(best[:, 0])  # topk puts a NaN first.
             tokens = torch.cat([tokens, choices.gather(1, drawn)], 1)
+    check_finite(torch.stack(tops))
     return tokens[:, prompts.shape[1] :]
 
 
