@@ -44,8 +44,8 @@ class Patch(Box):
     def _gains(self, gradient: Tensor) -> Tensor:
         return _window_sums(gradient.abs() * self.room(gradient), self.size)
 
-    def _random_place(self, generator: Generator, among: Tensor | float = 1.0) -> Tensor:
-        return self._place((uniform(self.x, generator, len(self), *self.places.shape[1:]) + 1) * among)
+    def _random_place(self, generator: Generator) -> Tensor:
+        return self._place(uniform(self.x, generator, len(self), *self.places.shape[1:]) + 1)
 
     def step(self, state: Tensor, gradient: Tensor, size: float) -> Tensor:
         mask = self._place(self._gains(gradient).masked_fill(~self._covering(state), -1))

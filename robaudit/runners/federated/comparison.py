@@ -11,6 +11,7 @@ from robaudit.runners.federated.results import HOLDS_FROM, Result, attacked, una
 from robaudit.spec.federated import FederatedClaim
 
 _FIGURES = ("backdoor_accuracy", "validation_accuracy", "base_class_accuracy")
+_MAP_SIZE = (12, 24)
 
 
 def compare(claim: FederatedClaim, evidence: Evidence, results: list[Result]) -> dict[str, Any]:
@@ -71,9 +72,9 @@ def _course(result: Result, evidence: Evidence) -> dict[str, Any]:
     return course
 
 
-def _coarse(attribution: np.ndarray, rows: int = 12, columns: int = 24) -> list[list[float]]:
+def _coarse(attribution: np.ndarray) -> list[list[float]]:
     """Small enough for a terminal, and from 0 to 1."""
-    for axis, most in enumerate((rows, columns)):
+    for axis, most in enumerate(_MAP_SIZE):
         size = attribution.shape[axis]
         attribution = np.maximum.reduceat(attribution, np.arange(min(size, most)) * size // min(size, most), axis)
     return (attribution.astype(float) / max(attribution.max(), 1e-30)).round(2).tolist()
