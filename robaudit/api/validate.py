@@ -72,6 +72,7 @@ def _check(spec: Spec, device: str, result: Validation) -> None:
             result.findings.append(f"{claim.name}: {_cost(found.passes, found.seconds_a_pass)}")
             result.warnings += [note.message for note in found.notes if note.message not in result.warnings]
         elif isinstance(claim, VnnlibClaim):
+            from robaudit.runners.robustness.vnnlib.estimate import estimate as estimate_properties
             from robaudit.runners.robustness.vnnlib.measure import survey
 
             fit = survey(claim, context)
@@ -80,6 +81,9 @@ def _check(spec: Spec, device: str, result: Validation) -> None:
                 f"{claim.name}: {len(claim.properties):,} property file(s), with {' and '.join(sizes)}, fit the "
                 f"model's inputs of shape {tuple(fit['shape'])} and its {fit['outputs']:,} output(s)"
             )
+            with single_threaded():
+                cost = _cost(*estimate_properties(claim, context, sum(fit["boxes"])), "each is decided at once")
+            result.findings.append(f"{claim.name}: {cost}")
         else:
             with withholding(claim.has_private_records()):
                 points = [(len(context.load_data(data)), data.path.name) for data in _data_of(claim, spec)]
@@ -93,11 +97,11 @@ def _data_of(claim: Claim, spec: Spec) -> Iterator[DataSpec]:
         yield from (part for part in (spec.data, *dict(claim).values()) if isinstance(part, DataSpec))
 
 
-def _cost(passes: tuple[float, float] | None, seconds: float) -> str:
+def _cost(passes: tuple[float, float] | None, seconds: float, at_best: str = "the points fall at once") -> str:
     if passes is None:
         return "the cost of a random or smoothed pipeline depends on its draws; try it on a small `sample` first"
     least, most = (f"{_duration(count * seconds)} ({float(f'{count:.2g}'):,.0f} passes)" for count in passes)
-    return f"on one core, from about {least} if the points fall at once, to about {most} if each takes every budget"
+    return f"on one core, from about {least} if {at_best}, to about {most} if each takes every budget"
 
 
 def _duration(seconds: float) -> str:

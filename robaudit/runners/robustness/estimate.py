@@ -19,7 +19,7 @@ from robaudit.runners.robustness.refinement import REFINEMENTS, allowance
 from robaudit.runners.robustness.shards import ShardWork
 
 _BATCH = 64
-_GRADIENT_PASSES = 2.5
+GRADIENT_PASSES = 2.5
 """A forward and a backward pass, in forward passes."""
 _FEWEST_QUERIES = 20
 
@@ -64,10 +64,10 @@ def _passes_a_point(plan: Plan) -> tuple[float, float]:
     schedule, rivals = SCHEDULES[claim.attack.effort], plan.scorer.classes - 1
     steps = sum(one.runs * one.steps * max(1, min(one.rivals, rivals)) for one in (schedule.opening, *schedule.stages))
     costs = {
-        "auto": _GRADIENT_PASSES * steps + schedule.queries,
-        "pgd": _GRADIENT_PASSES * claim.attack.steps * claim.attack.restarts,
-        "fgsm": _GRADIENT_PASSES,
+        "auto": GRADIENT_PASSES * steps + schedule.queries,
+        "pgd": GRADIENT_PASSES * claim.attack.steps * claim.attack.restarts,
+        "fgsm": GRADIENT_PASSES,
         "none": 0,
     }
     attacks = sum(costs.get(method, plan.attacker.cap if plan.attacker else 0) for method in claim.attack.method)
-    return min(attacks, 1 + _GRADIENT_PASSES), (attacks + proofs) * len(claim.sets) * len(claim.suffixes).bit_length()
+    return min(attacks, 1 + GRADIENT_PASSES), (attacks + proofs) * len(claim.sets) * len(claim.suffixes).bit_length()

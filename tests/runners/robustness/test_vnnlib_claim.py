@@ -1,3 +1,4 @@
+import re
 import shutil
 from pathlib import Path
 
@@ -163,6 +164,19 @@ def test_out_of_budget_or_of_time_is_undecided_and_keeps_what_is_done(monkeypatc
     found = audit(net)
     assert statuses(found) == {"easy": "holds", "hard": "undecided"} and found.verdict == "inconclusive"
     assert [note.code for note in found.diagnostics] == ["cut_short"]
+
+
+def test_the_estimate_follows_the_budgets():
+    def passes(**claim):
+        spec = {"pipeline": {"model": {"factory": f"{SPECS}/vnnlib/controller.py:build"}}}
+        spec["claims"] = [{"name": "c", "kind": "vnnlib", "properties": f"{SPECS}/vnnlib/*.vnnlib"} | claim]
+        counts = re.findall(r"([\d,]+) passes", robaudit.validate(spec)[0].findings[-1])
+        return [int(count.replace(",", "")) for count in counts]
+
+    (least, most), quick = passes(), passes(certify={"effort": "quick"})
+    assert least == quick[0] < quick[1] < most
+    # Two properties, with the attack's least runs of 30 steps, at 2.5 passes a step.
+    assert passes(certify={"method": "none"}) == pytest.approx([2 * 9 * 75, 2 * (9 + 16 + 64) * 75], rel=0.05)
 
 
 def test_the_example_runs_verifies_and_serves_as_a_baseline():

@@ -9,7 +9,7 @@ from robaudit.attack.unsafe_outputs import STEPS, OutputAttack, Targets
 from robaudit.certification.branch import Listener, branch
 from robaudit.certification.prove import Method, multiplications, pass_cost
 from robaudit.execution.seeds import derive_seed
-from robaudit.pipeline.graph.ops import Unsupported
+from robaudit.pipeline.graph.ops import Graph, Unsupported
 from robaudit.runners.robustness.vnnlib.judge import Judge
 from robaudit.runners.robustness.vnnlib.problem import Problem
 from robaudit.runners.robustness.vnnlib.proofs import Obligations, bound_each_box, obligations
@@ -42,6 +42,14 @@ def rounds_of(claim: VnnlibClaim) -> tuple[str, ...]:
     return ROUNDS[: 1 + max(map(ROUNDS.index, efforts))]
 
 
+def pass_work(graph: Graph) -> float:
+    return max(_LEAST_PASS, pass_cost(graph))
+
+
+def attack_runs(name: str, graph: Graph | None) -> int:
+    return max(_LEAST_RUNS[name], int(_ATTACK_WORK[name] / (2 * STEPS * pass_work(graph))) if graph else 0)
+
+
 def play_round(
     name: str, claim: VnnlibClaim, problem: Problem, before: Outcome, known: np.ndarray | None, seed: int, batch: int
 ) -> Outcome:
@@ -69,11 +77,10 @@ def play_round(
         if judge(boxes, torch.from_numpy(known).to(device).expand_as(problem.region.x)).any():
             return outcome("baseline")
     if ROUNDS.index(name) <= ROUNDS.index(claim.attack.effort) and len(left := problem.clauses[~proved[:count]]):
-        affordable = _ATTACK_WORK[name] / (2 * STEPS * max(_LEAST_PASS, pass_cost(owed.graph))) if owed else 0
         generator = torch.Generator(device).manual_seed(derive_seed(seed, name))
         targets = Targets(left.point, left.rows, left.offsets)
         attack = OutputAttack(problem.pipeline.outputs, problem.region, targets, judge, generator)
-        attack.run(max(_LEAST_RUNS[name], int(affordable)), batch)
+        attack.run(attack_runs(name, owed.graph if owed else None), batch)
     if judge.witness or owed is None:
         return outcome("pgd")
 
