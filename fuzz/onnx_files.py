@@ -1,7 +1,8 @@
 """Fuzzes ONNX files: `python -m fuzz.onnx_files CORPUS_FOLDER -max_total_time=600`. Needs atheris.
 
 An input is a file. Loading it, running it and tracing it may give an InputError or no graph, and nothing else. The
-limits on size are scaled down, so that libFuzzer's own limits on memory and time show any way around them.
+limits on size are scaled down, so that libFuzzer's own limits on memory and time show any way around them. It
+prints which translated operators no accepted file has used yet.
 """
 
 import math
@@ -18,7 +19,7 @@ import atheris
 import numpy as np
 import torch
 from google.protobuf.message import DecodeError
-from onnx import AttributeProto, ModelProto, TensorProto, defs, helper, numpy_helper
+from onnx import AttributeProto, ModelProto, TensorProto, defs, helper, numpy_helper, parser
 from onnx.backend.test.case.node import collect_testcases
 
 with atheris.instrument_imports(include=["robaudit"], enable_loader_override=False):
@@ -35,12 +36,23 @@ WORDS = (
 )
 LOCATIONS = ["w.bin", "../w.bin", "link", "absent", "", ".", "a\0b"]
 SMALL = 1 << 20
+FURTHER_CASES = [
+    "y = RandomNormalLike(x)",
+    "y = RandomUniformLike(x)",
+    # Its cases leave outputs unused, and such a file is only tried in a process apart.
+    "a, b = Split <axis = 1, num_outputs = 2> (x) y = Concat <axis = 1> (b, a)",
+    "a, b = Split <axis = 1> (x, s) y = Add(a, b)",
+    "y = ai.onnx.ml.Scaler <offset = [0.5], scale = [2.0]> (x)",
+]
+UNREACHED = set(TRANSLATIONS)
 
 
 @cache
 def examples() -> list[bytes]:
     """ONNX's own cases, with every input but the first stored in the file."""
-    found = []
+    head = '<ir_version: 10, opset_import: ["" : 19, "ai.onnx.ml" : 1]> g (float[n, 3] x) => (float[] y)'
+    head += " <int64[2] s = {1, 2}>"
+    found = [parser.parse_model(f"{head} {{ {body} }}").SerializeToString() for body in FURTHER_CASES]
     for case in collect_testcases():
         graph, inputs = case.model.graph, case.data_sets[0][0]
         ours = len(graph.node) < 30 and all(node.op_type in (*TRANSLATIONS, "Constant") for node in graph.node)
@@ -48,14 +60,15 @@ def examples() -> list[bytes]:
             first = 1 if inputs[0].dtype.kind == "f" and inputs[0].ndim else 0
             stored = zip(graph.input[first:], inputs[first:], strict=True)
             graph.initializer.extend(numpy_helper.from_array(np.asarray(value), entry.name) for entry, value in stored)
+            # Only floats are taken for scores.
+            graph.node.append(helper.make_node("Cast", [graph.output[0].name], ["cast"], to=TensorProto.FLOAT))
+            graph.output[0].CopyFrom(helper.make_tensor_value_info("cast", TensorProto.FLOAT, None))
             if not first:  # a constant expression, such as Range, is added to an input
-                graph.node.append(helper.make_node("Cast", [graph.output[0].name], ["cast"], to=TensorProto.FLOAT))
                 graph.node.append(helper.make_node("Add", ["point", "cast"], ["sum"]))
                 graph.input.insert(0, helper.make_tensor_value_info("point", TensorProto.FLOAT, ["n", 1]))
                 graph.output[0].CopyFrom(helper.make_tensor_value_info("sum", TensorProto.FLOAT, None))
             del graph.input[1:], graph.output[1:]
-            graph.output[0].type.tensor_type.ClearField("shape")
-            case.model.ir_version, case.model.opset_import[0].version = 10, min(case.model.opset_import[0].version, 23)
+            case.model.ir_version, case.model.opset_import[0].version = 10, min(case.model.opset_import[0].version, 24)
             found.append(case.model.SerializeToString())
     return [content for content in found if len(content) < 6000]
 
@@ -87,7 +100,9 @@ def _set_value(model: ModelProto, rng: random.Random) -> None:
 
 def _damage_tensor(model: ModelProto, rng: random.Random) -> None:
     tensor = rng.choice(model.graph.initializer)
-    match rng.randrange(3):
+    match rng.randrange(4):
+        case 3:
+            tensor.dims[:], tensor.raw_data = rng.sample([0, *rng.choices(INTEGERS, k=3)], rng.randint(1, 4)), b""
         case 0:
             tensor.dims.append(rng.choice(INTEGERS))
         case 1:
@@ -96,6 +111,38 @@ def _damage_tensor(model: ModelProto, rng: random.Random) -> None:
             tensor.data_location = TensorProto.EXTERNAL
             tensor.external_data.add(key="location", value=rng.choice(LOCATIONS))
             tensor.external_data.add(key=rng.choice(["offset", "length"]), value=str(rng.choice(INTEGERS)))
+
+
+def _compute(model: ModelProto, rng: random.Random) -> None:
+    """A stored tensor, which may be a size, becomes one that grows with the input's values or with its size."""
+    graph, prefix = model.graph, f"{rng.randrange(1000)}_"
+    tensor, factor = rng.choice(graph.initializer), numpy_helper.from_array(np.float32(rng.choice(FLOATS)))
+    steps = [
+        helper.make_node("Constant", [], [prefix + "factor"], value=factor),
+        helper.make_node("ReduceMax", [graph.input[0].name], [prefix + "read"], keepdims=0)
+        if rng.random() < 0.7
+        else helper.make_node("Size", [graph.input[0].name], [prefix + "read"]),
+        helper.make_node("Cast", [prefix + "read"], [prefix + "float"], to=TensorProto.FLOAT),
+        helper.make_node("Mul", [prefix + "float", prefix + "factor"], [prefix + "large"]),
+        helper.make_node("Cast", [prefix + "large"], [prefix + "cast"], to=tensor.data_type),
+        helper.make_node(rng.choice(["Add", "Mul"]), [prefix + "stored", prefix + "cast"], [tensor.name]),
+    ]
+    tensor.name = prefix + "stored"
+    for position, step in enumerate(steps):
+        graph.node.insert(position, step)
+
+
+def _retype(model: ModelProto, rng: random.Random) -> None:
+    """A node computes in another type."""
+    position, kind = rng.randrange(len(model.graph.node)), rng.choice([2, 3, 6, 7, 7, 9, 10, 11, 16])
+    node = model.graph.node[position]
+    for at, name in enumerate(node.input[: rng.randint(1, 3)]):
+        node.input[at] = f"{name}_{position}_{at}"
+        model.graph.node.insert(position, helper.make_node("Cast", [name], [node.input[at]], to=kind))
+
+
+def _set_names(model: ModelProto, rng: random.Random) -> None:
+    model.metadata_props.add(key="feature_names", value=rng.choice(['["a", "b"]', "a,b", "[" * 2000, "[1, {}]", ""]))
 
 
 def _set_size(model: ModelProto, rng: random.Random) -> None:
@@ -137,7 +184,8 @@ def _make_function(model: ModelProto, rng: random.Random) -> None:
     node.CopyFrom(helper.make_node(name, list(node.input), list(node.output), domain="own"))
 
 
-CHANGES = {_set_attribute: 5, _set_value: 5, _set_size: 3, _rewire: 3, _append: 3, _damage_tensor: 1, _make_function: 1}
+CHANGES = {_set_attribute: 5, _set_value: 5, _set_size: 3, _rewire: 3, _append: 3, _compute: 2, _retype: 2}
+CHANGES |= {_damage_tensor: 2, _make_function: 1, _set_names: 0.2}
 
 
 def mutate(data: bytes, max_size: int, seed: int) -> bytes:
@@ -148,7 +196,7 @@ def mutate(data: bytes, max_size: int, seed: int) -> bytes:
         model = ModelProto.FromString(data if rng.random() < 0.6 else rng.choice(examples()))
     except DecodeError:
         return rng.choice(examples())
-    for change in rng.choices(list(CHANGES), list(CHANGES.values()), k=rng.randint(1, 3)):
+    for change in rng.choices(list(CHANGES), list(CHANGES.values()), k=rng.randint(0, 3)):
         with suppress(Exception):  # the model may lack what the change needs
             change(model, rng)
     return model.SerializeToString()[:max_size]
@@ -164,6 +212,13 @@ def check(path: Path, data: bytes) -> None:
             model.register_forward_hook(lambda _, inputs, output: output.reshape(len(inputs[0]), -1))
             pipeline = Pipeline(model)
             pipeline.check_fits(torch.full((2, *shape), 0.5))
+            graph = ModelProto.FromString(data).graph
+            if isinstance(model, module.OnnxModel) and (new := UNREACHED & {node.op_type for node in graph.node}):
+                UNREACHED.difference_update(new)
+                print(f"operators not reached: {len(UNREACHED)}", *sorted(UNREACHED)[:8], file=sys.stderr)
+            # An attack survives an exception here, but not a crash or a blow-up.
+            with suppress(Exception):
+                pipeline(torch.full((3, *shape), 1e4, requires_grad=True)).sum().backward()
             pipeline.graph(shape)
 
 

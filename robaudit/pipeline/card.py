@@ -21,6 +21,8 @@ class Card:
     """Why the last two are not given, although the model has them."""
     origin: dict[str, Any] = field(default_factory=dict)
     notes: tuple[Diagnostic, ...] = ()
+    features: tuple[str, ...] = ()
+    """The names of the columns in the row that it takes."""
 
 
 def card_of(model: nn.Module) -> Card:

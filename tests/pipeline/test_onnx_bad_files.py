@@ -1,5 +1,6 @@
 """A small file must not cost much memory or time, and a damaged one gives an InputError."""
 
+import numpy as np
 import onnx
 import onnx.parser
 import pytest
@@ -7,7 +8,7 @@ import torch
 
 from robaudit.errors import InputError
 from robaudit.pipeline.graph.ops import Unsupported
-from robaudit.pipeline.onnx import trial
+from robaudit.pipeline.onnx import runtime_limits, trial
 from robaudit.pipeline.onnx.load import load_onnx
 from robaudit.pipeline.onnx.read import parse, translate
 from robaudit.pipeline.pipeline import Pipeline
@@ -49,7 +50,14 @@ GREEDY = {
     "concat": ones("v0", 10**7) + DOUBLINGS + "y = Add(x, v9)",
     "shape from arithmetic": ints("a", 1, 1, 1000, 1000)
     + "s = Pow(a, a2) y = Tile(x, s)".replace("s =", ints("a2", 2) + "s ="),
-    "in onnxruntime": ints("s", M, M, 4, 4) + "e = Expand(x, s) y = Hardmax(e)",
+    "sum of nothing": ones("c", 0, 1)
+    + ints("s", 0, M, M)
+    + ints("a", 0)
+    + "e = Reshape <allowzero = 1> (c, s) t = ReduceSum(e, a) y = Add(x, t)",
+    "scatter": ones("c", 1, M)
+    + ones("u", 1)
+    + ints("s", M, 1)
+    + "i = ConstantOfShape <value = int64[1] {0}> (s) t = ScatterND(c, i, u) y = Add(x, t)",
 }
 
 
@@ -124,11 +132,94 @@ def test_a_file_on_which_onnxruntime_crashes_is_bad_input(tmp_path, body, functi
         Pipeline(load_onnx(written(tmp_path, body, functions=functions))).check_fits(torch.rand(2, 1, 4, 4))
 
 
-def test_an_endless_loop_is_bad_input(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "_SECONDS", 1)
-    step = "step (int64 i, bool c, float[] a) => (bool d, float[] b) { d = Identity(c) b = Neg(a) }"
+def loop(result, source, count="", inner="{b} = Neg({a})"):
+    i, c, a, d, b = (result + name for name in "icadb")
+    step = f"step (int64 {i}, bool {c}, float[] {a}) => (bool {d}, float[] {b})"
+    body = f"{d} = Identity({c}) {inner.replace('{a}', a).replace('{b}', b)}"
+    go = f"{result}go = Constant <value = bool {{1}}> ()"
+    return f"{go} {result} = Loop <body = {step} {{ {body} }}> ({count}, {result}go, {source})\n"
+
+
+# n is the input's largest value, less 3, and at least 1: small for every input that is tried at load.
+COUNT = (
+    "m = ReduceMax <keepdims = 0> (x) three = Constant <value_float = 3.0> () one = Constant <value_float = 1.0> () "
+    "less = Sub(m, three) f = Max(less, one) n = Cast <to = 7> (f)" + ints("unit", 1, 1) + "s = Mul(unit, n)\n"
+)
+SUMMED = " t = ReduceSum <keepdims = 0> (big) y = Add(x, t)"
+BY_VALUE = {
+    "ConstantOfShape": ("big = ConstantOfShape <value = float[1] {1}> (s)", 25),
+    "Expand": ("big = Expand(one, s)", 25),
+    "Tile": (ones("c", 1, 1) + "big = Tile(c, s)", 25),
+    "Range": ("end = Mul(f, f) zero = Sub(one, one) big = Range(zero, end, one)", 300),
+    "Resize": (ones("c", 1, 1) + "big = Resize(c, , , s)", 25),
+}
+
+
+@pytest.mark.parametrize(("name", "batch"), [*((name, "n") for name in BY_VALUE), ("Tile", "1")])
+def test_a_size_that_follows_the_values_is_held_to_the_limit_in_each_call(tmp_path, name, batch):
+    body, added = BY_VALUE[name]
+    model = load_onnx(written(tmp_path, COUNT + body + SUMMED, f"{batch}, 1"))
+    assert model(torch.tensor([[8.0]], requires_grad=True)).requires_grad
+    assert model(torch.tensor([[8.0]])).item() == 8 + added
+    with torch.inference_mode(), pytest.raises(InputError, match=r"pipeline\.model: the graph needs .* limit"):
+        model(torch.tensor([[8.0], [8.0], [1e6]]))
+
+
+def test_onnxruntime_has_a_limit_on_memory_at_load_and_in_each_call(tmp_path):
+    with pytest.raises(InputError, match=r"m\.onnx: the graph needs more memory .* 4 GiB"):
+        load_onnx(written(tmp_path, GREEDY["shape from arithmetic"].replace("y =", "e =") + " y = Hardmax(e)"))
+    model = load_onnx(written(tmp_path, COUNT + "e = Expand(one, s) big = Hardmax(e)" + SUMMED, "n, 1"))
+    assert model(torch.tensor([[8.0]])).item() == 8 + 5
+    with pytest.raises(InputError, match=r"pipeline\.model: the graph needs more memory .* 4 GiB"):
+        model(torch.tensor([[8.0], [40_000.0]]))  # 6 GiB
+
+
+def test_loops_have_a_limit_on_their_rounds_at_load_and_in_each_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime_limits, "MOST_ROUNDS", 100)
+    with pytest.raises(InputError, match=r"m\.onnx: .* rounds of a Loop than the limit of 100"):
+        load_onnx(written(tmp_path, loop("y", "x")))
+    nested = loop("y", "x", "n", loop("z", "{a}", "n", "zb = Add(za, one)") + "{b} = Identity(z)")
+    model = load_onnx(written(tmp_path, COUNT + nested, "n, 1"))
+    assert model(torch.tensor([[13.0]])).item() == 13 + 10 * 10
+    with pytest.raises(InputError, match="rounds of a Loop"):
+        model(torch.tensor([[14.0]]))
+
+
+def test_only_one_input_has_to_fit_the_limits_of_onnxruntime(tmp_path, monkeypatch):
+    monkeypatch.setattr(runtime_limits, "MOST_ROUNDS", 4)
+    body = "n = Size(x)" + loop("z", "x", "n", "{b} = Identity({a})") + "y = Neg(z)"
+    x = torch.arange(11.0)[:, None]
+    assert torch.equal(load_onnx(written(tmp_path, body, "n, 1"))(x), -x)
+
+
+def test_a_graph_that_takes_too_long_is_bad_input(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "_SECONDS", 0.01)
     with pytest.raises(InputError, match="no answer"):
-        load_onnx(written(tmp_path, f"go = Constant <value = bool {{1}}> () y = Loop <body = {step}> (, go, x)"))
+        load_onnx(written(tmp_path, "y = Hardmax(x)"))
+
+
+@pytest.mark.parametrize("operator", ["Div", "Mod"])
+def test_a_division_that_would_end_the_process_is_not_run(tmp_path, operator):
+    body = ints("a", -(2**63)) + ints("b", -1) + f"q = {operator}(a, b) f = Cast <to = 1> (q) y = Add(x, f)"
+    path = written(tmp_path, body)
+    with pytest.raises(InputError, match="overflows"):
+        translate(parse(path), path)
+
+
+def test_tensors_may_share_external_bytes_only_so_often(tmp_path):
+    def sharing(count):
+        path = written(tmp_path, f"y = Sum(x, {', '.join(f'w{i}' for i in range(count))})", "n, 3")
+        model = onnx.load(path)
+        for i in range(count):
+            tensor = model.graph.initializer.add(name=f"w{i}", data_type=1, dims=[3], data_location="EXTERNAL")
+            tensor.external_data.add(key="location", value="./" * i + "w.bin")
+        path.write_bytes(model.SerializeToString())
+        return path
+
+    np.float32([1, 2, 3]).tofile(tmp_path / "w.bin")
+    assert load_onnx(sharing(4))(torch.zeros(1, 3)).tolist() == [[4, 8, 12]]
+    with pytest.raises(InputError, match="take 60 bytes from files that hold 12"):
+        load_onnx(sharing(5))
 
 
 def test_a_constant_of_one_repeated_value_has_a_fingerprint(tmp_path):

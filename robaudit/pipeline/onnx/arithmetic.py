@@ -8,7 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from robaudit.pipeline.onnx.registry import TRANSLATIONS, Kernel, Operator, torch_dtype, translates
+from robaudit.pipeline.onnx.registry import TRANSLATIONS, Kernel, Operator, Untranslatable, torch_dtype, translates
+
+
+def _dividing(kernel: Kernel) -> Kernel:
+    """The least integer divided by -1 makes a CPU end the process, in torch and in onnxruntime."""
+
+    def divide(a: Tensor, b: Tensor) -> Tensor:
+        dtype = torch.result_type(a, b)
+        if a.is_cpu and dtype in (torch.int32, torch.int64):
+            a, b = a.to(dtype), b.to(dtype)
+            if ((a == torch.iinfo(dtype).min) & (b == -1)).any():
+                raise Untranslatable("a division of integers that overflows")
+        return kernel(a, b)
+
+    return divide
+
 
 _PLAIN: dict[str, Kernel] = {
     "Abs": torch.abs,
@@ -18,7 +33,7 @@ _PLAIN: dict[str, Kernel] = {
     "CastLike": lambda x, like: x.to(like.dtype),
     "Ceil": torch.ceil,
     "Cos": torch.cos,
-    "Div": lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc"),
+    "Div": _dividing(lambda a, b: torch.div(a, b, rounding_mode=None if a.is_floating_point() else "trunc")),
     "Equal": torch.eq,
     "Erf": torch.erf,
     "Exp": torch.exp,
@@ -70,7 +85,7 @@ TRANSLATIONS.update(
     Gelu=lambda node: partial(F.gelu, approximate=node.get("approximate", "none")),
     HardSigmoid=lambda node: lambda x: (x * node.get("alpha", 0.2) + node.get("beta", 0.5)).clamp(0, 1),
     LeakyRelu=lambda node: partial(F.leaky_relu, negative_slope=node.get("alpha", 0.01)),
-    Mod=lambda node: torch.fmod if node.get("fmod") else torch.remainder,
+    Mod=lambda node: _dividing(torch.fmod if node.get("fmod") else torch.remainder),
     Selu=lambda node: lambda x: node.get("gamma", 1.050701022148) * F.elu(x, node.get("alpha", 1.673263192177)),
     Swish=lambda node: lambda x: x * torch.sigmoid(node.get("alpha", 1.0) * x),
     ThresholdedRelu=lambda node: lambda x: F.threshold(x, node.get("alpha", 1.0), 0.0),

@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from onnx import GraphProto, ModelProto, NodeProto, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from robaudit.errors import InputError
 
 _MOST_VALUES = 1 << 28
 _MOST_WORK = 1 << 40
@@ -21,8 +23,14 @@ _WORK_OF_A_VALUE = 128
 _MOST_INLINED = Counter(nodes=100_000, bytes=1 << 28)
 
 
-class TooLarge(Exception):
-    """It can arise at load or in a later call, so its message stands alone."""
+class TooLarge(InputError):
+    """It can arise at load, where the file is named, or in a later call."""
+
+    def at(self, place: object) -> str:
+        return f"{place}: {self.args[0]}; export it for a smaller input or a free batch size"
+
+    def __str__(self) -> str:
+        return self.at("pipeline.model")
 
 
 def check_values(count: float, extra: int = 0) -> None:
@@ -49,8 +57,9 @@ class Watched(TorchDispatchMode):
             if self._work > _MOST_WORK:
                 raise TooLarge(f"the graph needs more than the limit of {_MOST_WORK:.3g} multiplications")
         result = func(*args, **(kwargs or {}))
-        if func.overloadpacket.__name__ == "expand":
-            check_values(math.prod(result.shape))
+        # These hold few values or none, but a sum or a loop over one of their axes pays for the others.
+        if isinstance(result, Tensor) and (func.overloadpacket.__name__ == "expand" or not result.numel()):
+            check_values(math.prod(max(1, size) for size in result.shape))
         return result
 
 
@@ -70,6 +79,8 @@ def _cost(func: OpOverload, args: Sequence[Any]) -> tuple[float, float]:
             return sum(x.numel() for x in tensors), 0
         case "index_select", [x, axis, index]:
             return _with_length(x, axis, index.numel()), 0
+        case "index_put", [x, indices, *_]:
+            return max(x.numel(), indices[0].numel() * math.prod(x.shape[len(indices) :])), 0
         case "constant_pad_nd", [x, widths, *_]:
             added = [a + b for a, b in zip(widths[::2], widths[1::2], strict=True)] + [0] * x.ndim
             return math.prod(size + more for size, more in zip(reversed(x.shape), added, strict=False)), 0
@@ -152,8 +163,3 @@ def check_shapes(graph: GraphProto) -> None:
     for value in (*graph.input, *graph.value_info, *graph.output):
         if value.name not in weights:
             check_values(math.prod(max(1.0, axis.dim_value) for axis in value.type.tensor_type.shape.dim))
-
-
-def check_inferred_shapes(content: bytes) -> None:
-    """For a graph that we do not run ourselves."""
-    check_shapes(shape_inference.infer_shapes(content, data_prop=True).graph)

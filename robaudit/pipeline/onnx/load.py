@@ -1,7 +1,9 @@
 """An ONNX file as a model: translated if the translation agrees with onnxruntime, and else run by onnxruntime."""
 
 import importlib.util
+import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -25,6 +27,7 @@ from robaudit.pipeline.onnx.read import (
 from robaudit.pipeline.onnx.runtime import RuntimeModel
 from robaudit.result.findings import Diagnostic
 
+_FEATURE_KEYS = ("feature_names", "feature_names_in_", "features")
 _FREE_SIDES = (32, 224)
 _LARGEST_PROBE = 1 << 23
 _TOLERANCE, _COARSE_TOLERANCE = 1e-3, 5e-2
@@ -36,24 +39,24 @@ def load_onnx(path: Path) -> nn.Module:
 
 
 def _load(proto: ModelProto, path: Path) -> nn.Module:
-    classes = _class_names(proto)
+    card = Card(_class_names(proto), features=_feature_names(proto))
     try:
         model = translate(proto, path)
         unchecked = _check(model, proto, path)
     except NotTranslated as error:
         message = f"robaudit cannot translate {error.reason}, so the model runs in onnxruntime, without gradients."
         note = Diagnostic(code="onnxruntime", level="info", message=message)
-        return with_card(_in_runtime(proto, path, error), Card(classes, notes=(note,)))
+        return with_card(_in_runtime(proto, path, error), replace(card, notes=(note,)))
     message = f"The translation of the ONNX graph was not checked against onnxruntime: {unchecked}."
     notes = (Diagnostic(code="translation_unchecked", message=message),) if unchecked else ()
-    return with_card(model, Card(classes, notes=notes))
+    return with_card(model, replace(card, notes=notes))
 
 
 def _in_runtime(proto: ModelProto, path: Path, why: NotTranslated) -> RuntimeModel:
     onnxruntime = need("onnxruntime", "onnxruntime", f"{path}: robaudit cannot translate {why.reason}, and to run it")
     try:
         return RuntimeModel(onnxruntime, proto, path)
-    except (InputError, TooLarge):
+    except InputError:
         raise
     except Exception as error:  # onnxruntime's errors have no common base.
         raise InputError(f"{why} (onnxruntime refuses it too: {first_line(error)})") from None
@@ -71,13 +74,15 @@ def _check(model: OnnxModel, proto: ModelProto, path: Path) -> str:
     try:
         sound = isinstance(answers[0][1], Tensor) and _all_is_needed(proto, path)
         oracle = RuntimeModel(importlib.import_module("onnxruntime"), proto, path, optimized=False, sound=sound)
-    except (InputError, TooLarge):
+    except InputError:
         raise
     except Exception as error:
         return f"it refuses the file ({first_line(error)})"
     for probe, got in answers:
         try:
             expected = torch.from_numpy(oracle.scores(probe)).flatten()
+        except TooLarge:
+            raise
         except Exception as error:
             problem = f"it cannot run the graph on a test input ({first_line(error)})"
             continue
@@ -121,6 +126,19 @@ def _compare(got: Tensor | Exception, expected: Tensor, tolerance: float, path: 
     allowed = tolerance * float(expected.nan_to_num(0, 0, 0).abs().max()) + 1e-6
     if got.shape != expected.shape or not torch.allclose(got, expected, rtol=0, atol=allowed, equal_nan=True):
         raise NotTranslated(path, "this graph faithfully (the translation's outputs differ from onnxruntime's)")
+
+
+def _feature_names(proto: ModelProto) -> tuple[str, ...]:
+    """ONNX has no field for them, so people put a list into the metadata."""
+    for entry in proto.metadata_props:
+        if entry.key in _FEATURE_KEYS and isinstance(entry.value, str) and len(graph_inputs(proto.graph)) == 1:
+            try:
+                names = json.loads(entry.value)
+            except (ValueError, RecursionError):
+                names = [name.strip(" []'") for name in entry.value.split(",")]  # also what str() makes of a list
+            if isinstance(names, list) and len(names) > 1 and all(isinstance(name, str) for name in names):
+                return tuple(names)
+    return ()
 
 
 def _class_names(proto: ModelProto) -> tuple[str, ...]:

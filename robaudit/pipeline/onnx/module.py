@@ -19,6 +19,9 @@ _WITH_SETTINGS = re.compile(
     "Clip|Dropout|Expand|Pad|Reduce.*|Res(hape|ize)|Slice|Split|(Uns|S)queeze|Tile|Trilu|Upsample"
 )
 """The operators whose inputs after the first are read as Python numbers."""
+_OF_SIZES = ("ConstantOfShape", "Range")
+"""These read all their inputs so."""
+_KEEP_THE_SHAPE = ("Clip", "Dropout", "Trilu")
 
 
 def draws(operator: str, inputs: Sequence[str]) -> bool:
@@ -55,6 +58,19 @@ class Call:
             values.update(zip(self.outputs, result, strict=True))
 
 
+def _sizes_follow_values(calls: Sequence[Call], source: str) -> bool:
+    """Whether two inputs of one shape can lead to tensors of different sizes."""
+    varying = {source}
+    for call in calls:
+        sizes = call.inputs if call.operator in _OF_SIZES else call.inputs[len(call.operands) :]
+        if call.operator not in _KEEP_THE_SHAPE and varying.intersection(sizes):
+            return True
+        read = () if call.operator in ("Shape", "Size") else call.inputs[: 1 if call.operator == "CastLike" else None]
+        if varying.intersection(read) or draws(call.operator, call.inputs):
+            varying.update(filter(None, call.outputs))
+    return False
+
+
 @dataclass(frozen=True)
 class Signature:
     input: str
@@ -84,6 +100,7 @@ class OnnxModel(nn.Module):
             for position, call in enumerate(calls)
         ]
         self._affordable: set[tuple[int, ...]] = set()
+        self._sizes_vary = _sizes_follow_values(calls, signature.input)
         self._fixed_batch = signature.shape[0] if signature.shape else None
         self._stretches = self._fixed_batch is not None and self._takes_any_batch(self._fixed_batch)
 
@@ -103,10 +120,14 @@ class OnnxModel(nn.Module):
         return self._run_in_pieces(x, self._fixed_batch)
 
     def _check_cost(self, x: Tensor) -> None:
-        """Raises TooLarge. Once for each shape of a point, on two points or on the file's fixed batch."""
-        if x.shape[1:] not in self._affordable and len(x):
-            with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), Watched():
-                self._run(filled(x[:2], self._fixed_batch or 1)[: self._fixed_batch], counting=True)
+        """Raises TooLarge. Once for each shape of a point, on two points or on the file's fixed batch; but on every
+        input, if sizes depend on its values."""
+        if (self._sizes_vary or x.shape[1:] not in self._affordable) and len(x):
+            tried = x if self._sizes_vary else x[: min(2, self._fixed_batch or 2)]
+            with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+                for piece in filled(tried, self._fixed_batch or 1).split(self._fixed_batch or len(tried)):
+                    with Watched():
+                        self._run(piece, counting=True)
             self._affordable.add(x.shape[1:])
 
     def _run(self, x: Tensor, counting: bool = False) -> Tensor:
@@ -143,7 +164,7 @@ class OnnxModel(nn.Module):
     def _takes_any_batch(self, batch: int) -> bool:
         """Whether a file with a fixed batch size gives the same answers for a larger batch at once."""
         shape = [size or 0 for size in self._signature.shape or ()]
-        if not 0 < math.prod(shape) <= _LARGEST_PROBE or not shape[1:]:
+        if self._sizes_vary or not 0 < math.prod(shape) <= _LARGEST_PROBE or not shape[1:]:
             return False
         x = torch.rand(batch + 2, *shape[1:], generator=torch.Generator().manual_seed(0)).to(self._signature.dtype)
         try:

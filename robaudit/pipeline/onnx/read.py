@@ -1,5 +1,6 @@
 """Read an ONNX file, translate the operators that its output needs, and fold the constants."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -27,6 +28,7 @@ from robaudit.errors import InputError, first_line
 from robaudit.execution.hashing import hash_file, hash_values
 from robaudit.pipeline.memory import raise_if_machine_failed
 from robaudit.pipeline.onnx import arithmetic, layers, resize, shapes  # noqa: F401  (they fill TRANSLATIONS)
+from robaudit.pipeline.onnx.external import check_external, load_external
 from robaudit.pipeline.onnx.limits import TooLarge, Watched, check_inlining, check_shapes, check_values
 from robaudit.pipeline.onnx.module import Call, OnnxModel, Signature, draws
 from robaudit.pipeline.onnx.registry import TRANSLATIONS, Operator, Untranslatable, torch_dtype
@@ -60,7 +62,7 @@ def blaming(path: Path) -> Iterator[None]:
     except Untranslatable as error:
         raise NotTranslated(path, str(error)) from None
     except TooLarge as error:
-        raise InputError(f"{path}: {error}; export it for a smaller input or a free batch size") from None
+        raise InputError(error.at(path)) from None
     except InputError:
         raise
     except Exception as error:  # a damaged attribute or constant can raise nearly anything
@@ -80,7 +82,6 @@ def _as_module(model: ModelProto, path: Path) -> OnnxModel:
     check_nodes(nodes, opset)
     used = {name for node in nodes for name in node.input}
     stored = [tensor for tensor in model.graph.initializer if tensor.name in used]
-    external = {entry.value for tensor in stored for entry in tensor.external_data if entry.key == "location"}
     names = [signature.input, *(tensor.name for tensor in stored), *(name for node in nodes for name in node.output)]
     for name, count in Counter(filter(None, names)).items():
         if count > 1:
@@ -88,8 +89,6 @@ def _as_module(model: ModelProto, path: Path) -> OnnxModel:
     values = {tensor.name: read_tensor(tensor, path) for tensor in stored}
     calls = translate_nodes(nodes, values, opset, path)
     _check_wiring(calls, {*values, signature.input}, signature.output)
-    for location in external:
-        hash_file(path.parent / location)
     constants = {name: values[name] for call in calls for name in call.inputs if name in values}
     wiring = [[node.op_type, list(node.input), list(node.output)] for node in nodes]
     attributes = [attribute.SerializeToString() for node in nodes for attribute in node.attribute]
@@ -108,7 +107,9 @@ def parse(path: Path) -> ModelProto:
             check_shapes(model.graph)
             check_inlining(model)
             _unzip_maps(model.graph)
-            return inliner.inline_local_functions(model) if model.functions else model
+            model = inliner.inline_local_functions(model) if model.functions else model
+            check_external(model, path)
+            return model
     if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".tar", ".th"):
         raise InputError(
             f"{path}: `path` takes an ONNX file; for a checkpoint write "
@@ -239,18 +240,5 @@ def read_tensor(proto: TensorProto, path: Path) -> Tensor:
     if external_data_helper.uses_external_data(proto):
         load_external(proto, path)
     array = numpy_helper.to_array(proto)
+    check_values(math.prod(max(1, size) for size in array.shape), extra=array.size)  # An empty one has any shape.
     return torch.tensor(array.astype(np.float32) if dtype == torch.bfloat16 else array).to(dtype)
-
-
-def load_external(proto: TensorProto, path: Path) -> None:
-    """Weights may lie in a second file, but only inside the model's folder."""
-    location = external_data_helper.ExternalDataInfo(proto).location
-    file = (path.parent / location).resolve()
-    if not file.is_relative_to(path.parent.resolve()):
-        raise InputError(f"{path}: its weights are said to be in {location!r}, outside its folder; that is refused")
-    if not file.is_file():
-        raise InputError(f"{file}: the model's weights should be here; copy this file along with {path.name}")
-    try:
-        external_data_helper.load_external_data_for_tensor(proto, str(path.parent))
-    except (onnx.checker.ValidationError, ValueError, OSError) as error:
-        raise InputError(f"{file}: cannot read the model's weights ({error}); copy the whole file here") from None

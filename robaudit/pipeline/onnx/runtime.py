@@ -1,21 +1,21 @@
 """An ONNX graph in onnxruntime: the oracle for a translation, and the way to run what has none."""
 
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-from google.protobuf.message import Message
-from onnx import ModelProto, TensorProto, external_data_helper
+from onnx import ModelProto
 from torch import Tensor
 
 from robaudit.errors import InputError
-from robaudit.execution.hashing import hash_bytes, hash_file
+from robaudit.execution.hashing import hash_bytes
 from robaudit.pipeline.declared import as_declared
-from robaudit.pipeline.onnx.limits import check_inferred_shapes
+from robaudit.pipeline.onnx.external import external_tensors, load_external
+from robaudit.pipeline.onnx.limits import TooLarge
 from robaudit.pipeline.onnx.module import filled
-from robaudit.pipeline.onnx.read import declared_shape, graph_inputs, load_external, scores_output
+from robaudit.pipeline.onnx.read import declared_shape, graph_inputs, scores_output
+from robaudit.pipeline.onnx.runtime_limits import cap_memory, raise_if_over, with_guarded_loops
 from robaudit.pipeline.onnx.trial import try_apart
 from robaudit.pipeline.opaque import Opaque, as_type
 
@@ -24,18 +24,21 @@ class RuntimeModel(Opaque):
     def __init__(
         self, onnxruntime: Any, model: ModelProto, path: Path, *, optimized: bool = True, sound: bool = False
     ) -> None:
-        """`sound` says that our translation has run the graph, so that it needs no trial."""
-        content = _with_external_data(model, path).SerializeToString()
+        """`sound` says that our translation has run the graph, so that it needs no trial and no limits."""
+        for tensor in external_tensors(model):
+            load_external(tensor, path)
+        content = model.SerializeToString()
         super().__init__("in onnxruntime", hash_bytes(content))
         self._output = scores_output(model.graph, path)
         self._inputs = {
             value.name: (onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), declared_shape(value))
             for value in graph_inputs(model.graph)
         }
-        if not sound:
-            check_inferred_shapes(content)
-            try_apart(content, {name: _blank(*kind) for name, kind in self._inputs.items()}, path)
         options = onnxruntime.SessionOptions()
+        if not sound:
+            content = with_guarded_loops(content, self.structure_hash)
+            try_apart(content, {name: _blank(*kind) for name, kind in self._inputs.items()}, path)
+            cap_memory(onnxruntime, options)
         options.intra_op_num_threads = options.inter_op_num_threads = 1
         options.log_severity_level = 4
         if not optimized:
@@ -49,9 +52,18 @@ class RuntimeModel(Opaque):
 
     def scores(self, x: Tensor) -> np.ndarray:
         if self._batch is None:
-            return self._run(x)
+            return self._run_what_fits(x)
         parts = [self._run(piece).reshape(self._batch, -1) for piece in filled(x, self._batch).split(self._batch)]
         return np.concatenate(parts)[: len(x)]
+
+    def _run_what_fits(self, x: Tensor) -> np.ndarray:
+        """The limits are on one input, whatever batch we chose."""
+        try:
+            return self._run(x)
+        except TooLarge:
+            if len(x) == 1:
+                raise
+        return np.concatenate([self._run_what_fits(half).reshape(len(half), -1) for half in x.chunk(2)])
 
     def _run(self, x: Tensor) -> np.ndarray:
         (name, (dtype, shape)), *others = self._inputs.items()
@@ -66,7 +78,11 @@ class RuntimeModel(Opaque):
             if dtype.kind != "f" and not _fits(values, dtype):
                 raise InputError(f"pipeline.model: takes {dtype} values; declare their range, like [0, 255]")
             feed = {name: np.ascontiguousarray(values, dtype) if dtype.kind == "f" else as_type(values, dtype, name)}
-        return self._session.run([self._output], feed)[0]
+        try:
+            return self._session.run([self._output], feed)[0]
+        except Exception as error:
+            raise_if_over(str(error))
+            raise
 
 
 def _blank(dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> np.ndarray:
@@ -75,25 +91,3 @@ def _blank(dtype: np.dtype[Any], shape: tuple[int | None, ...] | None) -> np.nda
 
 def _fits(values: np.ndarray, dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "iu" and np.iinfo(dtype).min <= values.min() and values.max() <= np.iinfo(dtype).max
-
-
-def _with_external_data(model: ModelProto, path: Path) -> ModelProto:
-    for tensor in _tensors(model):
-        if external_data_helper.uses_external_data(tensor):
-            location = external_data_helper.ExternalDataInfo(tensor).location
-            load_external(tensor, path)
-            hash_file(path.parent / location)
-            tensor.data_location = TensorProto.DEFAULT
-            del tensor.external_data[:]
-    return model
-
-
-def _tensors(message: Message) -> Iterator[TensorProto]:
-    """Wherever they are: in attributes, subgraphs and functions too."""
-    if isinstance(message, TensorProto):
-        yield message
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for inner in [value] if isinstance(value, Message) else value:
-                yield from _tensors(inner)
