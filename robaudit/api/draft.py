@@ -27,7 +27,7 @@ from robaudit.spec.pipeline import ModelSpec
 
 Line = tuple[str, str]
 """The text, and a comment on it."""
-_LOOKED_AT = 1000
+_LOOKED_AT, _LISTED_CLASSES = 1000, 20
 _SAMPLE, _LARGE_SAMPLE, _LARGE_INPUT = 100, 20, 50_000
 _GUESSES = {
     "arrays": "a guess",
@@ -108,7 +108,9 @@ class _Draft:
             mean, std = ([0.5], [0.5]) if is_grey else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
             example = {"mean": [round(self.top * m, 3) for m in mean], "std": [round(self.top * s, 3) for s in std]}
             yield f"  #   - normalize: {self.written(example)}", ""
-        if names := self._unmatched_names():
+        if 0 < len(own := card_of(self.model).classes) <= _LISTED_CLASSES:
+            yield f"  classes: {self.written(own)}", "the model's own; a claim may name them"
+        elif names := self._unmatched_names():
             yield f"  classes: {self.written(names)}", "a guess: the labels, sorted. Put them in the model's order"
 
     def _unmatched_names(self) -> list[str]:

@@ -144,9 +144,15 @@ def open_source(spec: DataSpec, needs_labels: bool = True) -> Source:
 
 
 def read_dataset(
-    spec: DataSpec, bounds: Bounds, seed: int, prepare: Prepare | None = None, *, needs_labels: bool = True
+    spec: DataSpec,
+    bounds: Bounds,
+    seed: int,
+    prepare: Prepare | None = None,
+    *,
+    classes: Sequence[str] = (),
+    needs_labels: bool = True,
 ) -> Dataset:
-    return open_dataset(spec, bounds, seed, prepare, needs_labels=needs_labels).loaded()
+    return open_dataset(spec, bounds, seed, prepare, classes=classes, needs_labels=needs_labels).loaded()
 
 
 def open_dataset(

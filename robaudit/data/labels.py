@@ -28,6 +28,18 @@ def label_column(table: Table, named: str | None, *, required: bool = True) -> s
     return usual[0] if usual else None
 
 
+def check_class_names(named: Sequence[str], count: int, own: Sequence[str] = ()) -> None:
+    """`named` are the spec's, `count` is the model's number of scores, and `own` are the names in its files."""
+    if (names := named or own) and len(names) != count:
+        raise InputError(
+            f"pipeline.classes: {len(names)} classes are named, but the model scores {count}; name each output once"
+        )
+    given, stored = ([_key(name) for name in some] for some in (named, own))
+    if given != stored and sorted(given) == sorted(stored):
+        shown = ", ".join(own[:6]) + ", ..." * (len(own) > 6)
+        raise InputError(f"pipeline.classes: the model's own order is {shown}; list them so, or remove the key")
+
+
 def from_one_hot(labels: np.ndarray) -> np.ndarray:
     """The position of each row's 1. Labels of any other form stay as they are."""
     is_matrix = labels.ndim == 2 and labels.shape[1] > 1 and labels.dtype.kind in "biuf"

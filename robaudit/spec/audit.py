@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationInfo, model_validator
 
 from robaudit.spec.base import FieldError
 from robaudit.spec.calibration import CalibrationClaim
+from robaudit.spec.class_names import with_class_numbers
 from robaudit.spec.differential_privacy import DifferentialPrivacyClaim
 from robaudit.spec.extraction import ExtractionClaim
 from robaudit.spec.federated import FederatedClaim
@@ -44,6 +45,11 @@ class Spec(Inputs):
             ):
                 return spec | {"pipeline": {"input": {"range": "unbounded"}} | pipeline}
         return spec
+
+    @model_validator(mode="before")
+    @classmethod
+    def _classes_by_number(cls, spec: Any, info: ValidationInfo) -> Any:
+        return with_class_numbers(spec, info.context) if isinstance(spec, dict) else spec
 
     @model_validator(mode="after")
     def _claims_fit_inputs(self) -> Self:

@@ -39,6 +39,7 @@ class TrainedPipeline(Strict):
     range: tuple[float, float] | Literal["unbounded"]
     steps: list[Step]
     output: Literal["auto", "probabilities"]
+    classes: list[str] = Field(default_factory=list)
     table: TableRecord | None = None
     """If it was trained on one."""
 

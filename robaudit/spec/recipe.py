@@ -142,7 +142,7 @@ class Recipe(Strict):
 
     @model_validator(mode="after")
     def _trainable(self) -> Self:
-        for key in sorted(self.pipeline.model_fields_set - {"model", "input", "steps", "output"}):
+        for key in sorted(self.pipeline.model_fields_set - {"model", "input", "steps", "output", "classes"}):
             if getattr(self.pipeline, key):
                 raise FieldError("plays no part in training; move it to the spec of the audit", "pipeline", key)
         if not self.pipeline.model.is_trainable:

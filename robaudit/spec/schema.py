@@ -25,6 +25,12 @@ _SHORTHANDS: dict[str, list[Any]] = {
     "_expand_shorthand": [_NUMBER, _NUMBERS],
 }
 """By the name of the validator that expands them."""
+_TAKE_A_CLASS_NAME = (
+    ("DecisionSpec", "positive"),
+    ("Success", "target"),
+    ("Backdoor", "base_class"),
+    ("Backdoor", "target_class"),
+)
 _LIMITS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
 
 
@@ -46,6 +52,9 @@ class _AsWritten(DescribedSchema):
 def spec_schema() -> dict[str, Any]:
     schema = Spec.model_json_schema(schema_generator=_AsWritten)
     schema["$defs"]["PipelineSpec"]["required"].remove("input")  # A manifest or a language model has its own.
+    for model, key in _TAKE_A_CLASS_NAME:
+        keys = schema["$defs"][model]["properties"]
+        keys[key] = {"description": keys[key]["description"], "anyOf": [keys[key], {"type": "string"}]}
     schema["properties"]["pipelines"] = {
         "description": "A zoo: in place of `pipeline`, a map from names to pipelines.",
         "type": "object",

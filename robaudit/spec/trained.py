@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from robaudit.errors import InputError
 from robaudit.spec.base import FieldError
+from robaudit.spec.data import Category
 from robaudit.spec.manifest import TrainedPipeline, read_manifest
 from robaudit.spec.steps import Step
 
@@ -25,7 +26,11 @@ def as_trained(
         shown = json.dumps(trained.range)
         raise FieldError(f"the model was trained on the range {shown}; declare that, or leave `input` out", "input")
     steps = _with_trained_steps(TypeAdapter(list[Step]).validate_python(pipeline.get("steps", [])), trained.steps)
-    return {"input": {"range": trained.range}, "output": trained.output, **pipeline, "steps": steps}
+    classes = TypeAdapter(list[Category]).validate_python(pipeline.get("classes", []))
+    if trained.classes and classes not in ([], trained.classes):
+        raise FieldError(f"the model was trained with the classes {trained.classes}; remove this key", "classes")
+    completed = {"steps": steps, "classes": classes or trained.classes}
+    return {"input": {"range": trained.range}, "output": trained.output, **pipeline, **completed}
 
 
 def _check_factory(trained: TrainedPipeline, factory: str | None, args: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from robaudit.data.dataset import Dataset, check_alike, read_dataset
+from robaudit.data.labels import check_class_names
 from robaudit.data.trained import encoded_as, trained_table
 from robaudit.errors import InputError
 from robaudit.execution.seeds import derive_seed
@@ -66,6 +67,7 @@ def new_rule(pipeline: PipelineSpec, training: Training, data: Dataset, seed: in
     with withholding(False) if training.privacy else nullcontext():  # No record is in sight yet.
         model = load_model(pipeline.model, derive_seed(seed, "weights"))
         learner = Learner(model, sample, training, pipeline.input.bounds, pipeline.steps, probabilities)
+    check_class_names(pipeline.classes, learner.classes)
     data.check_labels(learner.classes)
     if training.privacy:
         from robaudit.training.private.build import private_rule, read_given  # The accountant is slow to import.
@@ -78,4 +80,4 @@ def new_rule(pipeline: PipelineSpec, training: Training, data: Dataset, seed: in
 
 def _read(spec: DataSpec, recipe: Recipe) -> Dataset:
     bounds = recipe.pipeline.input.bounds
-    return read_dataset(spec, bounds, recipe.seed, prepare)
+    return read_dataset(spec, bounds, recipe.seed, prepare, classes=recipe.pipeline.classes)

@@ -84,6 +84,7 @@ def _describe(pipeline: PipelineSpec, model: ModelSpec, job: Job) -> TrainedPipe
         range=pipeline.input.range,
         steps=pipeline.steps,
         output=pipeline.output,
+        classes=pipeline.classes,
         table=job.table,
     )
 

@@ -376,3 +376,19 @@ def test_a_checkpoint_gives_lazy_layers_their_shapes(tmp_path):
     torch.save(saved.state_dict(), tmp_path / "w.pt")
     load_weights(lazy, tmp_path / "w.pt")
     assert torch.equal(lazy.weight, saved.weight)
+
+
+def test_the_names_of_classes_go_from_a_recipe_to_the_claims_on_its_model(tmp_path):
+    lines = [
+        f"{sign * (1 + n / 9)},{name}\n" for name, sign, count in (("well", 1, 9), ("ill", -1, 5)) for n in range(count)
+    ]
+    (tmp_path / "t.csv").write_text("a,label\n" + "".join(lines))
+    data, net = {"path": tmp_path / "t.csv"}, {"architecture": {"type": "linear", "input_shape": 1, "classes": 2}}
+    pipeline = {"model": net, "input": {"range": "unbounded"}, "classes": ["well", "ill"]}
+    trained = robaudit.train({"pipeline": pipeline, "data": data, "training": {"epochs": 20, "lr": 0.5}}, out=tmp_path)
+    claims = [spec(where={"label": "ill"})["claims"][0], {"name": "d", "kind": "calibration", "where": {"label": 0}}]
+    asked = {"pipeline": {"model": {"path": trained.path}}, "data": data, "claims": claims}
+    ill, well = robaudit.run(asked).claims
+    assert (ill.n, ill.metrics["clean_accuracy"].count, well.n, well.metrics["accuracy"].count) == (5, 5, 9, 9)
+    with pytest.raises(InputError, match="was trained with the classes"):
+        robaudit.run(asked, overrides=["pipeline.classes=[ill, well]"])

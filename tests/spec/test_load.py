@@ -62,6 +62,15 @@ def test_a_common_slip_gets_one_message_with_its_fix(read, right, slip, advice):
     assert advice in problem
 
 
+def test_a_class_may_go_by_its_name(read):
+    named = "pipeline.classes=[cat, Dog, 7]", "pipeline.decision={positive: dog, threshold: 0.3}"
+    spec = read(GOOD, *named, "claims.0.where.label=[dog, 2]", "claims.0.success={goal: targeted, target: cat}")
+    claim = spec.claims[0]
+    assert (spec.pipeline.decision.positive, claim.where["label"], claim.success.target) == (1, [1, 2], 0)
+    assert "did you mean 'cat'" in problems(read, GOOD, *named, "claims.0.where.label=cats")[0]
+    assert "list them there" in problems(read, GOOD, "claims.0.where.label=cat")[0]
+
+
 def test_paths_are_relative_to_the_file_and_the_resolved_spec_reads_back(read, tmp_path):
     spec = read(GOOD)
     assert (spec.name, spec.data.path, spec.claims[0].perturbation.eps) == ("spec", tmp_path / "test.npz", [8 / 255])

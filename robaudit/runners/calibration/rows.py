@@ -87,7 +87,7 @@ def _selected(claim: CalibrationClaim, whole: Predictions) -> np.ndarray:
 
 
 def _matching(whole: Predictions, where: Where) -> np.ndarray:
-    return matching({"label": np.array(whole.classes)[whole.labels], **whole.columns}, where, whole.source)
+    return matching(whole.columns | {"label": np.array(whole.classes)[whole.labels]}, where, whole.source)
 
 
 def _used_by_pipeline(

@@ -42,7 +42,7 @@ def read_given(pipeline: PipelineSpec, training: Training, data: Dataset, learne
     given = _history(pipeline, data)
     if (spec := training.privacy.public_data) is None:
         return given
-    public = read_dataset(spec, learner.bounds, seed, prepare, needs_labels=False)
+    public = read_dataset(spec, learner.bounds, seed, prepare, classes=pipeline.classes, needs_labels=False)
     check_alike(data, public)
     check_apart(data, public)
     # Points from elsewhere may come with no labels, or with another task's.
