@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from robaudit.pipeline.declared import as_declared
 from robaudit.pipeline.onnx.limits import TooLarge, Watched, check_values
 from robaudit.pipeline.onnx.registry import Kernel
+from robaudit.pipeline.seeding import draws_undone
 
 _LARGEST_PROBE = 1 << 23
 _WITH_SETTINGS = re.compile(
@@ -22,6 +23,8 @@ _WITH_SETTINGS = re.compile(
 _OF_SIZES = ("ConstantOfShape", "Range")
 """These read all their inputs so."""
 _KEEP_THE_SHAPE = ("Clip", "Dropout", "Trilu")
+_PRODUCTS = ("Einsum", "Gemm", "MatMul")
+"""CUDA has no kernel for these on integers."""
 
 
 def draws(operator: str, inputs: Sequence[str]) -> bool:
@@ -51,7 +54,10 @@ class Call:
         if device and any(values[name] is not None and not values[name].is_cpu for name in self.operands):
             for position, name in enumerate(self.operands):
                 arguments[position] = values[name].to(device, non_blocking=True) if name else None
-        result = self.kernel(*arguments)
+        if device and self.operator in _PRODUCTS and not arguments[0].is_floating_point():
+            result = self.kernel(*(part if part is None else part.cpu() for part in arguments)).to(device)
+        else:
+            result = self.kernel(*arguments)
         if isinstance(result, Tensor):
             values[self.outputs[0]] = result
         else:
@@ -124,7 +130,7 @@ class OnnxModel(nn.Module):
         input, if sizes depend on its values."""
         if (self._sizes_vary or x.shape[1:] not in self._affordable) and len(x):
             tried = x if self._sizes_vary else x[: min(2, self._fixed_batch or 2)]
-            with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            with torch.inference_mode(False), torch.no_grad(), draws_undone(x.device):
                 for piece in filled(tried, self._fixed_batch or 1).split(self._fixed_batch or len(tried)):
                     with Watched():
                         self._run(piece, counting=True)
