@@ -58,9 +58,12 @@ def gradient_fault(search: Search, surrogate: Surrogate) -> str | None:
     @torch.enable_grad()
     def look(x: Tensor, softness: float = 0.0) -> tuple[Tensor, Tensor]:
         """The gaps, and the direction in which they fall."""
-        x = x.detach().clone().requires_grad_()
-        gaps = search.nearest_gap(surrogate(x, softness), points)
-        return gaps.detach(), gradient_of(-gaps, x)
+        gaps, descents = [], []
+        for part, own in zip(x.detach().split(search.batch), points.split(search.batch), strict=True):
+            part = part.clone().requires_grad_()
+            gaps.append(search.nearest_gap(surrogate(part, softness), own))
+            descents.append(gradient_of(-gaps[-1], part))
+        return torch.cat(gaps).detach(), torch.cat(descents)
 
     x = region.render(region.sample(search.generator))
     gaps, descent = look(x)
@@ -70,8 +73,7 @@ def gradient_fault(search: Search, surrogate: Surrogate) -> str | None:
     def try_step(state: Tensor, size: float) -> tuple[Tensor, Tensor, Tensor]:
         """The fall that the gradient promises from each coordinate, the real fall, and where the step ends."""
         moved = region.domain.clip(x + size * (region.render(state) - region.x))
-        with torch.no_grad():
-            return (descent * (moved - x)).flatten(1), gaps - search.nearest_gap(surrogate(moved), points), moved
+        return (descent * (moved - x)).flatten(1), gaps - _gaps(search, surrogate, moved, points), moved
 
     rounding = 10 * search.clear_margin(points)
     promised, fall, _ = try_step(region.steepest(descent), _STEP_ALONG)
@@ -87,6 +89,11 @@ def gradient_fault(search: Search, surrogate: Surrogate) -> str | None:
     return "the gradients at nearby inputs disagree" if _most(torch.cosine_similarity(here, there) < 0.25) else None
 
 
+@torch.no_grad()
+def _gaps(search: Search, surrogate: Surrogate, x: Tensor, points: Tensor) -> Tensor:
+    return search.nearest_gap(torch.cat([surrogate(part) for part in x.split(search.batch)]), points)
+
+
 def _most(mask: Tensor) -> bool:
     return bool(mask.float().mean() > 0.5)
 
@@ -97,8 +104,7 @@ def noise_does_better(search: Search, pairs: Pairs) -> bool:
     tries = points.repeat_interleave(_NOISE_TRIES)
     region = pairs.region[tries]
     signs = torch.randn(region.x.shape, generator=search.generator, device=region.x.device)
-    with torch.no_grad():
-        gaps = search.nearest_gap(pairs.surrogate(region.render(region.steepest(signs))), tries)
+    gaps = _gaps(search, pairs.surrogate, region.render(region.steepest(signs)), tries)
     return _beats_gradients(gaps.reshape(-1, _NOISE_TRIES).amin(1), pairs, points)
 
 

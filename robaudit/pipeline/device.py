@@ -1,7 +1,10 @@
 """The device that `--device` names, and how inner loops keep from waiting for it."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from robaudit.errors import InputError
 
@@ -32,6 +35,27 @@ def has_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
+def has_cudnn_rnn(model: nn.Module, device: torch.device) -> bool:
+    return device.type == "cuda" and any(
+        isinstance(module, nn.RNNBase) or getattr(module, "original_name", "") in ("RNN", "LSTM", "GRU")  # TorchScript
+        for module in model.modules()
+    )
+
+
+def eval_gradients(cudnn_rnn: bool) -> AbstractContextManager[None]:
+    """For a pass in eval mode, where cuDNN's recurrent layers refuse a backward pass. torch's own do not."""
+    return _without_cudnn() if cudnn_rnn and torch.is_grad_enabled() else nullcontext()
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False  # cudnn.flags would turn TF32 on.
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 def send(values: Tensor, device: torch.device) -> Tensor:

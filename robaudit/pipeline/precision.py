@@ -1,7 +1,8 @@
 """Real float32 for whatever judges or proves.
 
 By default cuDNN rounds a convolution's operands to TF32, which keeps 10 bits. The caller, or the code of a model or an
-attack, may at any time ask the same of matrix products, or bfloat16 of a CPU.
+attack, may at any time ask the same of matrix products, or bfloat16 of a CPU. cuDNN may also choose its kernels
+by timing them, anew for each size of batch, and some of them add in another order at each call.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,17 +17,16 @@ _SETTINGS = {
     "cuda": (_BACKENDS.cuda.matmul, _BACKENDS.cudnn.conv, _BACKENDS.cudnn.rnn),
 }
 _FULL = {"none", "ieee"}
+_REPEATABLE = {"benchmark": False, "deterministic": True}
 
 
 def full_precision(device: torch.device) -> AbstractContextManager[None]:
     """No TF32 and no autocast within the block, unless it turns them on itself. Then the caller's are back."""
     kind = device.type
     matmul, conv, rnn = _SETTINGS[kind]
-    if {matmul.fp32_precision, conv.fp32_precision, rnn.fp32_precision} <= _FULL and not torch.is_autocast_enabled(
-        kind
-    ):
-        return nullcontext()
-    return pinned_precision(device)
+    is_full = {matmul.fp32_precision, conv.fp32_precision, rnn.fp32_precision} <= _FULL
+    repeats = kind == "cpu" or all(getattr(_BACKENDS.cudnn, name) == value for name, value in _REPEATABLE.items())
+    return nullcontext() if is_full and repeats and not torch.is_autocast_enabled(kind) else pinned_precision(device)
 
 
 @contextmanager
@@ -44,6 +44,9 @@ def pinned_precision(device: torch.device) -> Iterator[None]:
             stack.callback(setattr, _BACKENDS.cudnn, "allow_tf32", _older_cudnn_flag())
             _BACKENDS.cudnn.allow_tf32 = False
             _set_full(settings)  # That only made them follow torch.backends.fp32_precision.
+            for name, value in _REPEATABLE.items():
+                stack.callback(setattr, _BACKENDS.cudnn, name, getattr(_BACKENDS.cudnn, name))
+                setattr(_BACKENDS.cudnn, name, value)
         stack.enter_context(torch.autocast(kind, enabled=False))
         yield
 

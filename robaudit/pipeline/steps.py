@@ -137,7 +137,8 @@ def _levels(top: int, bounds: tuple[float, float], x: Tensor) -> Tensor:
 
 def _from_levels(top: int, bounds: tuple[float, float], levels: Tensor) -> Tensor:
     low, high = bounds
-    return levels / top * (high - low) + low
+    # CUDA divides by a plain number through its reciprocal, and a model may floor the last bit into a whole level.
+    return levels / levels.new_full((), top) * (high - low) + low
 
 
 def _round_to_levels(top: int, bounds: tuple[float, float], x: Tensor) -> Tensor:

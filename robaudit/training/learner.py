@@ -13,7 +13,7 @@ from robaudit.data.dataset import Bounds
 from robaudit.errors import InputError
 from robaudit.execution.cost import count_passes
 from robaudit.execution.functions import describe_failure
-from robaudit.pipeline.device import has_bfloat16, send
+from robaudit.pipeline.device import eval_gradients, has_bfloat16, has_cudnn_rnn, send
 from robaudit.pipeline.memory import halving, in_parts, keep_freed_blocks, raise_if_machine_failed, room
 from robaudit.pipeline.outputs import Head, HeadWatch, as_matrix, as_scores
 from robaudit.pipeline.precision import full_precision
@@ -63,6 +63,7 @@ class Learner:
             for module in model.modules()
         )
         """Whether a batch norm makes one record's output depend on the others in its batch."""
+        self._cudnn_rnn = has_cudnn_rnn(model, self.device)
         self._dtype = self.parameters[0].dtype
         self.channels_last = self.bfloat16 = False
         self._head: Head = "probabilities" if probabilities else "logits"
@@ -139,7 +140,8 @@ class Learner:
             return in_parts(scores, x, self.chunk_size)
 
     def _outputs(self, x: Tensor) -> Tensor:
-        return as_matrix(self.model(self.inputs(x)), len(x))
+        with eval_gradients(self._cudnn_rnn and not self.model.training):
+            return as_matrix(self.model(self.inputs(x)), len(x))
 
     def _probe(self, sample: Tensor) -> tuple[int, int]:
         """Learn the model's head. Returns the number of classes, and of activations for one input."""
