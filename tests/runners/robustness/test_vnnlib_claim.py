@@ -175,8 +175,8 @@ def test_the_estimate_follows_the_budgets():
 
     (least, most), quick = passes(), passes(certify={"effort": "quick"})
     assert least == quick[0] < quick[1] < most
-    # Two properties, with the attack's least runs of 30 steps, at 2.5 passes a step.
-    assert passes(certify={"method": "none"}) == pytest.approx([2 * 9 * 75, 2 * (9 + 16 + 64) * 75], rel=0.05)
+    # Two properties, with one run of 30 steps in each round, at 2.5 passes a step.
+    assert passes(certify={"method": "none"}) == [2 * 75, 2 * 3 * 75]
 
 
 def test_the_example_runs_verifies_and_serves_as_a_baseline():
