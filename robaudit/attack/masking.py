@@ -9,6 +9,7 @@ from robaudit.attack.pairs import Pairs
 from robaudit.attack.pgd import gradient_of
 from robaudit.attack.random_search import search_from_scratch
 from robaudit.attack.search import Search
+from robaudit.attack.slopes import Softened
 from robaudit.attack.stand_ins import StandIns
 from robaudit.attack.surrogate import Surrogate
 from robaudit.threat.balls import unit_max
@@ -49,7 +50,7 @@ def saturates(search: Search) -> bool:
     return _most(search.clean[search.points].double().softmax(1).amax(1) == 1)
 
 
-def gradient_fault(search: Search, surrogate: Surrogate) -> str | None:
+def gradient_fault(search: Search, surrogate: Softened) -> str | None:
     """What is wrong with the gradient at random inputs of the set, if anything, judged by two small steps."""
     points = search.points[:PROBES]
     region = search.region[points]

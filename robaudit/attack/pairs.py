@@ -7,8 +7,8 @@ from torch import Tensor
 
 from robaudit.attack.pgd import FGSM, ascend, gradient_of
 from robaudit.attack.search import Search
+from robaudit.attack.slopes import Softened
 from robaudit.attack.stages import Stage
-from robaudit.attack.surrogate import Surrogate
 from robaudit.pipeline.device import copy_where, may_look
 from robaudit.threat.box import Box
 
@@ -22,7 +22,7 @@ _NOISE_DRAWS = 8
 
 
 class Pairs:
-    def __init__(self, search: Search, surrogate: Surrogate) -> None:
+    def __init__(self, search: Search, surrogate: Softened) -> None:
         assert isinstance(search.region, Box), "gradient steps need a set in the input's own space"
         self.search, self.region, self.surrogate = search, search.region, surrogate
         gaps = search.goal.gaps(search.clean)

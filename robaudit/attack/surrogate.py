@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from robaudit.attack.convolution import Kernel, convolve
+from robaudit.attack.slopes import clamp_slope, relu_slope
 from robaudit.pipeline.kernels import linear
 from robaudit.pipeline.memory import raise_if_machine_failed
-from robaudit.threat.region import per_row
 
 Rule = Callable[..., Any]
 """Takes the intercepted function and its arguments. Returns NotImplemented to leave the call as it is."""
@@ -26,7 +26,6 @@ class Surrogate(TorchFunctionMode):
         super().__init__()
         self.model = model
         self.softness = 0.0
-        """ReLU's derivative becomes sigmoid(z / (softness * mean|z|)), so that dead units still point the way."""
         self._kernels: dict[tuple[int, int], Kernel] = {}
         self.rules: dict[Any, Rule] = {
             torch.conv2d: self._convolve,
@@ -83,35 +82,24 @@ class Surrogate(TorchFunctionMode):
         return convolve(x, self._kernels[key], bias, _pair(padding))
 
     def _relu(self, func: Any, x: Tensor, inplace: bool = False) -> Any:
-        return self._soften(x, torch.relu, lambda scaled, _: scaled.sigmoid_(), inplace)
+        return self._soften(x, torch.relu, relu_slope, inplace)
 
     def _leaky_relu(self, func: Any, x: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Any:
-        def slope(scaled: Tensor, sharpness: Tensor) -> Tensor:
-            return scaled.sigmoid_().mul_(1 - negative_slope).add_(negative_slope)
-
-        return self._soften(x, partial(F.leaky_relu, negative_slope=negative_slope), slope, inplace)
+        activation = partial(F.leaky_relu, negative_slope=negative_slope)
+        return self._soften(x, activation, partial(relu_slope, left=negative_slope), inplace)
 
     def _hardtanh(
         self, func: Any, x: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False
     ) -> Any:
-        def slope(scaled: Tensor, sharpness: Tensor) -> Tensor:
-            return (scaled - min_val * sharpness).sigmoid_() - (scaled - max_val * sharpness).sigmoid_()
-
-        return self._soften(x, partial(F.hardtanh, min_val=min_val, max_val=max_val), slope, inplace)
+        activation = partial(F.hardtanh, min_val=min_val, max_val=max_val)
+        return self._soften(x, activation, partial(clamp_slope, low=min_val, high=max_val), inplace)
 
     def _soften(
-        self,
-        x: Tensor,
-        activation: Callable[[Tensor], Tensor],
-        slope: Callable[[Tensor, Tensor], Tensor],
-        inplace: bool,
+        self, x: Tensor, activation: Callable[[Tensor], Tensor], slope: Callable[[Tensor, float], Tensor], inplace: bool
     ) -> Any:
         if not (self.softness and x.requires_grad and x.ndim > 1 and torch.is_grad_enabled()):
             return NotImplemented
-        z = x.detach()
-        typical = z.abs().mean(tuple(range(1, z.ndim)))
-        sharpness = per_row((typical * self.softness).clamp_(min=1e-20).reciprocal_(), z)
-        result = with_slope(x, activation(z), slope(z * sharpness, sharpness))
+        result = with_slope(x, activation(x.detach()), slope(x.detach(), self.softness))
         return x.copy_(result) if inplace else result
 
 

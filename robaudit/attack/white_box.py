@@ -9,9 +9,12 @@ from robaudit.attack import masking
 from robaudit.attack.coordinates import Sweep, coordinate_search
 from robaudit.attack.pairs import Pairs
 from robaudit.attack.random_search import random_search, search_from_scratch
+from robaudit.attack.replica import faithful_replica
 from robaudit.attack.search import Search
+from robaudit.attack.slopes import Softened
 from robaudit.attack.stages import AVERAGED, SCHEDULES, THOROUGH, Schedule
 from robaudit.attack.surrogate import Surrogate
+from robaudit.pipeline.graph.ops import Graph
 
 _WIDTH = 16
 _LOCAL_SIDES = (1, 2, 3, 4)
@@ -22,16 +25,21 @@ _RESCUE_QUERIES = 5000
 class WhiteBox:
     """`open` is short, so that proofs can prune the points before `finish` spends on them."""
 
-    def __init__(self, search: Search, effort: str, substitutions: Sequence[str] = ()) -> None:
+    def __init__(
+        self, search: Search, effort: str, substitutions: Sequence[str] = (), graph: Graph | None = None
+    ) -> None:
+        """With the model's `graph`, the steps may run on a faster copy of the model."""
         self.search, self.schedule = search, SCHEDULES[effort]
         self.signs = list(substitutions)
         """The evidence of masked gradients."""
         self.stand_ins = masking.stand_ins_for(search)
         self.signs += sorted(self.stand_ins.used)
-        self.pairs = self._pairs(self.stand_ins if self.signs else Surrogate(search.model))
+        self.pairs = self._pairs(
+            self.stand_ins if self.signs else (graph and faithful_replica(graph, search)) or Surrogate(search.model)
+        )
         self._opened = False
 
-    def _pairs(self, surrogate: Surrogate) -> Pairs:
+    def _pairs(self, surrogate: Softened) -> Pairs:
         if surrogate is not self.stand_ins:
             return Pairs(self.search, surrogate)
         # A stand-in may score on another scale, and shares compare its gaps with its own clean ones.

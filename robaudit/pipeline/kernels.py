@@ -4,15 +4,19 @@ Torch gives matrix products and tanh to MKL. On AMD processors, oneDNN does the 
 latter ten times.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _WORTH_THE_CALL = 1 << 21
 """Multiply-adds. Smaller products are faster without oneDNN's fixed cost."""
+_WORTH_PACKING, _USUAL_BATCH = 1 << 13, 64
 
 
 def _pays(left: Tensor, right: Tensor) -> bool:
@@ -46,8 +50,37 @@ class _Linear(torch.autograd.Function):
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """A linear layer on a matrix. Only the gradient with respect to x may be asked for."""
     if not _pays(x, weight.T):
-        return torch.nn.functional.linear(x, weight, bias)
+        return F.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias)  # type: ignore[no-untyped-call]
+
+
+def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
+    """x -> x @ weight.T, with the weight laid out once. Not differentiable."""
+    weight = weight.contiguous()
+    if not _HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
+        return partial(F.linear, weight=weight)
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_BATCH)
+    return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
+
+
+def frozen_convolution(
+    weight: Tensor, bias: Tensor | None, shape: tuple[int, ...], *settings: tuple[int, int], groups: int = 1
+) -> Callable[[Tensor], Tensor]:
+    """The same for images of this shape, given stride, padding and dilation. The result has its channels last.
+
+    On a small batch, laying out a large weight would take half the time.
+    """
+    stride, padding, dilation = settings
+    if not _HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
+        weight = weight.to(memory_format=torch.channels_last)
+        return lambda x: F.conv2d(channels_last(x), weight, bias, stride, padding, dilation, groups)
+    layout, convolve = (padding, stride, dilation, groups), torch.ops.mkldnn._convolution_pointwise.default
+    weight = torch.ops.mkldnn._reorder_convolution_weight(weight, *layout, (2, *shape))
+    return lambda x: convolve(channels_last(x), weight, bias, *layout, "none", [], "")
+
+
+def channels_last(x: Tensor) -> Tensor:
+    return x.contiguous(memory_format=torch.channels_last)
 
 
 class _Tanh(torch.autograd.Function):

@@ -14,10 +14,11 @@ from tests.pipeline.zoo import ZOO, zoo_pipeline
 sides = st.tuples(st.integers(1, 5), st.integers(1, 5))
 
 
-@given(sides, st.integers(1, 4), st.tuples(st.integers(0, 3), st.integers(0, 3)), sides)
-def test_the_fast_strided_gradient_equals_torchs(size, stride, padding, extra):
+@given(sides, st.integers(1, 4), st.tuples(st.integers(0, 3), st.integers(0, 3)), sides, st.integers(1, 9))
+def test_the_gradient_by_phases_equals_torchs(size, stride, padding, extra, channels):
     torch.manual_seed(0)
-    weight, x = torch.randn(3, 2, *size), torch.randn(2, 2, size[0] + extra[0], size[1] + extra[1], requires_grad=True)
+    weight = torch.randn(3, channels, *size)
+    x = torch.randn(2, channels, size[0] + extra[0], size[1] + extra[1], requires_grad=True)
     ours, theirs = convolve(x, Kernel.of(weight, stride), None, padding), F.conv2d(x, weight, None, stride, padding)
     direction = torch.randn_like(theirs)
     assert torch.allclose(ours, theirs, atol=1e-4)

@@ -28,6 +28,8 @@ def _merged(first: Scale | Conv | Dense, second: Scale | Conv | Dense) -> Affine
     """The linear part of `second` after `first`, if one operator can hold it."""
     if isinstance(first, Scale) and isinstance(second, Scale):
         return Scale(weight=first.weight * second.weight)
+    if isinstance(second, Scale) and (second.weight == 1).all():
+        return first
     if isinstance(second, Scale) and (factors := _along_channels(second.weight, first)) is not None:
         return replace(first, weight=(first.weight * factors.view(-1, *[1] * (first.weight.ndim - 1))).contiguous())
     if isinstance(first, Scale) and (factors := _along_channels(first.weight, second)) is not None:
