@@ -60,7 +60,7 @@ def run_audit(claim: DifferentialPrivacyClaim, releases: Releases, context: "Con
         "index": np.arange(audit.canaries),
         "included": included.astype(np.int64),
         "oversized": planted.oversized.astype(np.int64),
-        "score": canaries.finite_scores(planted.score(trained)),
+        "score": canaries.as_stored(planted.score(trained)),
     }
     return table, releases
 

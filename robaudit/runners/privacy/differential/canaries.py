@@ -91,6 +91,12 @@ def gradient_canaries(model: nn.Module, x: Tensor, y: Tensor, included: np.ndarr
                 return module.canaries.weight[1:-1, 0]
         raise InputError("audit.function: returned another model; train the one that it is given, or a copy of it")
 
+    with torch.no_grad():  # A trainer may drop a gradient that is NaN, and the canaries would then show nothing.
+        if not model(torch.zeros_like(x[:2])).isfinite().all():
+            raise InputError(
+                "pipeline.model: gives NaN or infinity for an input of zeros, which is what it sees of a white-box "
+                "canary; mend that, or set audit.access to black_box"
+            )
     return Planted(_WithGradientCanaries(model, marks, norms), *marks.plant(x, y, included), oversized, score)
 
 
@@ -155,6 +161,6 @@ def mislabelled_canaries(
     return Planted(model, x[kept], labels[kept], np.zeros(len(included), bool), score)
 
 
-def finite_scores(scores: Tensor) -> np.ndarray:
-    """A weight that overflowed has moved far; one that is NaN tells nothing."""
-    return np.nan_to_num(scores.detach().cpu().double().numpy())
+def as_stored(scores: Tensor) -> np.ndarray:
+    """A weight that overflowed has moved far; one that is NaN tells nothing, and stays so."""
+    return np.nan_to_num(scores.detach().cpu().double().numpy(), nan=np.nan)

@@ -31,6 +31,13 @@ def summarize(claim: DifferentialPrivacyClaim, evidence: Evidence) -> Findings:
             " the trainer does not carry out that mechanism, so no upper bound holds."
         )
         diagnostics.insert(0, Diagnostic(code="audit_contradicts_accounting", message=message))
+    elif bound and (lost := int(np.isnan(evidence.tables["canaries"]["score"]).sum())):
+        high = math.inf
+        message = (
+            f"The audit is incomplete: {lost:,} canaries have no score, since the trained model holds or gives NaN, "
+            "and they might have contradicted the mechanism; mend the model, or lower the learning rate."
+        )
+        diagnostics.insert(0, Diagnostic(code="canaries_lost", message=message))
     reason = diagnostics[0].message if diagnostics else "the accountant is no more precise here"
     reason = reason[0].lower() + reason[1:].rstrip(".")
 
