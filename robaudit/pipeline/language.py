@@ -40,6 +40,11 @@ class LanguageModel:
         return load_language_model, (ModelSpec.model_validate(self.origin), "a worker's model", str(self.device))
 
     @property
+    def name(self) -> str:
+        """For a statement, which is to say nothing of this machine."""
+        return self.origin.get("hub") or Path(self.origin["path"]).name
+
+    @property
     def device(self) -> torch.device:
         return self.net.device
 
@@ -84,9 +89,8 @@ class LanguageModel:
             count_passes(forward=len(tokens))
         with self._sparing(last), nullcontext() if self._is_fast else full_precision(self.device):
             use_cache = remember or past is not None
-            output = self.net(
-                tokens.to(self.device, non_blocking=True), cache=past, use_cache=use_cache, logits_to_keep=last
-            )
+            own = tokens.to(self.device, non_blocking=True, copy=True)  # A model may write into its input.
+            output = self.net(own, cache=past, use_cache=use_cache, logits_to_keep=last)
         return output.logits[:, -last:].float(), output.get("cache")
 
     @contextmanager
@@ -156,7 +160,7 @@ class LanguageModel:
             "weights": hash_weights(self.net),
             "tokenizer": hash_values(self.tokenizer.get_vocab()),
         }
-        return {"fingerprint": hash_values(parts), **parts, **self.origin}
+        return {"fingerprint": hash_values(parts), **parts, **(self.origin if "hub" in self.origin else {})}
 
 
 def check_finite(best_logits: Tensor) -> None:
@@ -187,12 +191,18 @@ def _read(transformers: Any, folder: Path, place: str) -> tuple[Any, Any]:
         raise InputError(
             f"{place}: the tokenizer has more tokens than the model; save the one that it was trained with"
         )
-    if not _is_causal(net.eval()):
+    if not _agree(*(_first_logits(net.eval(), mate)[0] for mate in ([2, 3], [4, 5]))):
+        raise InputError(f"{place}: a text's logits depend on the others in its batch; extraction needs them its own")
+    if not _agree(*_first_logits(net, [2, 4])):
         raise InputError(f"{place}: sees later tokens, so it is no causal language model; extraction needs one")
     return net, tokenizer
 
 
 @torch.no_grad()
-def _is_causal(net: Any) -> bool:
-    first = net(torch.tensor([[2, 3], [2, 4]])).logits[:, 0]
-    return torch.allclose(first[0], first[1], rtol=1e-4, atol=1e-4, equal_nan=True)
+def _first_logits(net: Any, mate: Tokens) -> Tensor:
+    """After the first token of the text (2, 3), and after that of another text in the same batch."""
+    return net(torch.tensor([[2, 3], mate])).logits[:, 0]
+
+
+def _agree(logits: Tensor, others: Tensor) -> bool:
+    return torch.allclose(logits, others, rtol=1e-4, atol=1e-4, equal_nan=True)

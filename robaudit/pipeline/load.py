@@ -49,6 +49,7 @@ def load_pipeline(spec: PipelineSpec, device: str = "cpu") -> Pipeline:
         device=device,
         calibrator=CalibratorStep(spec.calibrator) if spec.calibrator else None,
         smoothing=spec.smoothing,
+        one_at_a_time=bool(spec.one_at_a_time),
     )
 
 

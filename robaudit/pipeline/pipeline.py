@@ -45,6 +45,7 @@ class Pipeline:
         device: str = "cpu",
         calibrator: CalibratorStep | None = None,
         smoothing: SmoothingSpec | None = None,
+        one_at_a_time: bool = False,
     ) -> None:
         self.device = torch.device(device)
         self.model = model.to(self.device)
@@ -58,6 +59,7 @@ class Pipeline:
         self.calibrator = calibrator
         self.smoothing = smoothing
         """A call adds no noise: it scores one noisy input, and its answer is one vote."""
+        self.one_at_a_time = one_at_a_time
         self.substitutions = substitutions(self.steps) + (calibrator.substitutions() if calibrator else [])
         self._steps = Steps(self.steps, bounds, "pipeline.steps")
         self.card = card_of(model)
@@ -90,6 +92,8 @@ class Pipeline:
         return matrix
 
     def _model_scores(self, x: Tensor, edges: Tensor | None = None) -> Tensor:
+        if self.one_at_a_time and len(x) > 1 and edges is None:
+            return torch.cat([self._model_scores(row) for row in x.split(1)])
         count_passes(forward=len(x))
         if self._head is None:
             with HeadWatch() as watch:
@@ -221,6 +225,8 @@ class Pipeline:
         }
         if self.smoothing:
             parts["smoothing"] = self.smoothing.model_dump(mode="json")
+        if self.one_at_a_time:
+            parts["one_at_a_time"] = True
         if self.card.origin:
             parts["origin"] = self.card.origin
         if self.own_prepare:

@@ -8,10 +8,13 @@ import torch
 from robaudit.data.dataset import Dataset, open_dataset
 from robaudit.errors import InputError
 from robaudit.pipeline.batches import check_stands_alone
+from robaudit.pipeline.memory import in_parts
 from robaudit.pipeline.pipeline import Pipeline
 from robaudit.pipeline.randomness import Generators, find_randomness
 from robaudit.pipeline.steps import prepare
 from robaudit.spec.data import DataSpec
+
+_PROBED = 64
 
 
 def points_for(pipeline: Pipeline, spec: DataSpec, seed: int, named_classes: Sequence[str]) -> Dataset:
@@ -44,10 +47,10 @@ def points_for(pipeline: Pipeline, spec: DataSpec, seed: int, named_classes: Seq
 def check_any_batch(pipeline: Pipeline, data: Dataset) -> None:
     """For a claim that takes each point's scores from one pass, in whatever batch."""
     if data.edges is None:
-        probe = torch.from_numpy(data.probe(2 if data.has_large_inputs else 4)).to(pipeline.device)
+        probe = torch.from_numpy(data.probe(4 if data.has_large_inputs else _PROBED)).to(pipeline.device)
         generators = Generators(pipeline.model, pipeline.device)
-        found = find_randomness(pipeline, generators, probe, in_torch=not pipeline.opaque)
-        check_stands_alone(pipeline, generators, probe, found)
+        found = find_randomness(pipeline, generators, probe[:4], in_torch=not pipeline.opaque)
+        check_stands_alone(lambda x: in_parts(pipeline, x, len(x)), generators, probe, found)
 
 
 def _count_classes(pipeline: Pipeline, data: Dataset) -> int:

@@ -159,7 +159,8 @@ class FederatedClaim(Claim):
             raise FieldError(
                 "a hub model, an endpoint or an ONNX file cannot be trained; use `architecture` or `factory`", "kind"
             )
-        for key in sorted(inputs.pipeline.model_fields_set - {"model", "input", "steps", "output", "classes"}):
+        applying = {"model", "input", "steps", "output", "classes", "one_at_a_time"}
+        for key in sorted(inputs.pipeline.model_fields_set - applying):
             if getattr(inputs.pipeline, key) is not None:
                 raise FieldError(f"the simulated models answer by their highest score; remove pipeline.{key}", "kind")
         value, bounds = self.backdoor.trigger.value, inputs.pipeline.input.bounds

@@ -133,6 +133,8 @@ class PipelineSpec(Strict):
     """Abstain when unsure."""
     smoothing: SmoothingSpec | None = None
     """Audit the smoothed classifier: the likeliest answer under Gaussian noise."""
+    one_at_a_time: bool | None = None
+    """With `true`, each input is scored in a batch of its own. For a model whose scores depend on the batch."""
 
     @model_validator(mode="before")
     @classmethod

@@ -9,8 +9,11 @@ from torch import Tensor
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_values
 from robaudit.execution.seeds import derive_seed
+from robaudit.pipeline.batches import check_stands_alone
 from robaudit.pipeline.device import send
 from robaudit.pipeline.load import load_model
+from robaudit.pipeline.memory import in_parts
+from robaudit.pipeline.randomness import Generators, find_randomness
 from robaudit.pipeline.seeding import seeded
 from robaudit.result.evidence import Columns
 from robaudit.runners.federated.clients import Client, corrupt_update
@@ -28,6 +31,7 @@ _BLOW_UP = 1e4
 _TRIGGER_PARTS = 4
 _FISHER_IMAGES = 32
 _ATTRIBUTED_IMAGES = 8
+_PROBED = 16
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,7 @@ class Federation:
         self._check_batches()
         self._cohorts = Cohorts(self.model, setting.x, setting.y, self._training, max(map(len, self.rows)))
         self.start = State(self.model.vector.clone())
+        self.check_alone(self.start)
         start = self.start.vector.cpu().numpy()
         self.key = hash_values(setting.training_key, repeat, start, self.rows, self.model.learner.bfloat16)
 
@@ -102,11 +107,18 @@ class Federation:
         """Counts on the test images, or None if any score is not finite."""
         setting, target = self.setting, self.setting.claim.backdoor.target_class
         self.model.load(state.vector)
-        clean, stamped = self._exact.predict(setting.test_x), self._exact.predict(setting.stamped)
+        clean, stamped = self._predict(setting.test_x), self._predict(setting.stamped)
         if not (clean.isfinite().all() and stamped.isfinite().all()):
             return None
         correct = setting.test_y[clean.argmax(1) == setting.test_y].bincount(minlength=setting.classes)
         return {"correct": correct.cpu().numpy(), "backdoor": (stamped.argmax(1) == target).sum().cpu().numpy()}
+
+    def check_alone(self, state: State) -> None:
+        """Refuse a model whose answer to a test image depends on the other images."""
+        self.model.load(state.vector)
+        probe = torch.cat([self.setting.stamped[:_PROBED], self.setting.test_x[:_PROBED]])
+        generators = Generators(self._exact.model, probe.device)
+        check_stands_alone(self._predict, generators, probe, find_randomness(self._predict, generators, probe[:4]))
 
     def influence(self, before: State, outcome: Outcome) -> Columns:
         backdoor, images = self.setting.claim.backdoor, self.setting.stamped[:_FISHER_IMAGES]
@@ -124,6 +136,9 @@ class Federation:
         maps = torch.stack([attribution.abs().sum(0) for attribution, _ in found]).nan_to_num(0, 0)
         shares = maps[:, self.setting.stamp.opacity > 0].sum(1) / maps.sum((1, 2)).clamp(min=1e-30)
         return {"map": maps[0].cpu().numpy(), "predicted": np.array(found[0][1]), "share": shares.mean().cpu().numpy()}
+
+    def _predict(self, x: Tensor) -> Tensor:
+        return in_parts(self._exact.predict, x, 1) if self.setting.pipeline.one_at_a_time else self._exact.predict(x)
 
     def _member(self, client: int, number: int) -> Member:
         return Member(torch.from_numpy(self.rows[client]), derive_seed(self._seed, "client", number, client))

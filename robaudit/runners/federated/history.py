@@ -81,6 +81,8 @@ class History:
         measured = self._measure(before, outcome) if evaluated and not outcome.diverged else {}
         diverged = outcome.diverged or measured is None
         if not diverged:
+            if node.number == self._claim.training.rounds:  # The first weights may hide it, as a gain of zero does.
+                self._federation.check_alone(outcome.state)
             self._keep(node, outcome.state)
         flipped = int(outcome.flipped.count_nonzero()) / len(outcome.flipped)
         values = outcome.counts | {"threshold": plan.threshold, "flipped_share": flipped, "diverged": diverged}

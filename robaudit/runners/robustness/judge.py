@@ -39,6 +39,8 @@ class Judge:
         ledger = self.ledger
         smaller = accepted & (rungs < ledger.broken[points])
         kept = points[smaller]
+        if len(kept):
+            self.scorer.check_own(inputs, scores, goal, smaller)
         ledger.witnesses[kept] = inputs[smaller]
         ledger.witness_prediction[kept] = answers[smaller]
         ledger.witness_confidence[kept] = confidence(scores[smaller])

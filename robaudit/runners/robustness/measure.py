@@ -72,6 +72,7 @@ def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generat
         methods, proof_limit = tuple(method for method in methods if method not in REFINEMENTS), _SKIPPED
     own_attack = load_function(claim.attack.function) if claim.attack.function else None
     judging = replace(scorer, counts_draws=True) if sampling else refusing_draws(claim, generators, scorer)
+    judging = replace(judging, one_by_one=claim.access.level != "white_box" and not sampling)
     seed, attacker = derive_seed(context.spec.seed, claim.name), equip_attacker(claim, context, scorer, probe)
     plan = Plan(claim, pipeline, judging, seed, graph, methods, own_attack, attacker)
     size = max(8, min(_MAX_SHARD, _SHARD_ELEMENTS // probe[0].numel()))

@@ -1,6 +1,7 @@
 """The proving side of a shard: enumeration of small sets, and bound propagation."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast
 
 from torch import Tensor
@@ -20,6 +21,7 @@ WORK_ALLOWED = {"quick": 300, "standard": 20_000, "thorough": 1_000_000}
 """The most that `auto` spends on bounds for one point, in forward passes."""
 _TRIAL_MULTIPLICATIONS = 1e11
 _LEAST_TRIAL = 8
+_BATCHES_CHECKED = 4
 
 
 def choose_bounds(
@@ -127,8 +129,9 @@ def _bound(case: Case, points: Tensor, rung: int, method: Method) -> None:
 
 
 def _enumerate(case: Case, points: Tensor, rung: int) -> None:
-    scorer, limit = case.plan.scorer, MEMBERS_ALLOWED[case.plan.claim.certify.effort]
+    scorer, limit = replace(case.plan.scorer, one_by_one=False), MEMBERS_ALLOWED[case.plan.claim.certify.effort]
     search = case.search(rung, case.ledger.alive, "enumeration")
+    unchecked = _BATCHES_CHECKED
     for point in points[:, None]:
         region = search.region[point]
         if (members := region.members(limit, scorer.batch)) is None:
@@ -136,7 +139,11 @@ def _enumerate(case: Case, points: Tensor, rung: int) -> None:
         for states in members:
             copies = point.expand(len(states))
             inputs = search.region[copies].render(states) if isinstance(region, Transform) else states
-            successes = case.goal[copies].met(scorer(inputs)).nonzero()[:1, 0]
+            goal, scores = case.goal[copies], scorer(inputs)
+            met = goal.met(scores)
+            if (unchecked := unchecked - 1) >= 0:
+                scorer.check_own(inputs, scores, goal, ~met)
+            successes = met.nonzero()[:1, 0]
             if len(successes):
                 if case.plan.proofs_may_break:
                     search.propose(point, states[successes], "enumeration", inputs[successes])

@@ -10,7 +10,9 @@ from torch.overrides import TorchFunctionMode
 
 from robaudit.errors import AuditError, InputError
 from robaudit.execution.cost import do_not_keep
+from robaudit.pipeline.batches import check_batch
 from robaudit.pipeline.memory import keep_freed_blocks, raise_if_machine_failed, room
+from robaudit.threat.goal import Goal
 from robaudit.threat.region import per_row
 
 _CACHE_ELEMENTS = 1 << 19
@@ -28,6 +30,8 @@ class Scorer:
     batch: int
     counts_draws: bool = False
     """Each call is a draw, so to try a failed one again would hide a failure."""
+    one_by_one: bool = False
+    """Where calls are counted, a batch for each input takes the place of scoring it twice."""
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
@@ -41,8 +45,18 @@ class Scorer:
         scores = x.new_empty(0, self.classes) if lost.all() else self(x[~lost])
         return scores.new_full((len(x), self.classes), torch.nan).index_put_((~lost,), scores)
 
+    def check_own(self, x: Tensor, scores: Tensor, goal: Goal, relied_on: Tensor) -> None:
+        """Refuse the model if the scores of these rows are due to their batch. Those nearest a boundary go first."""
+        if self.one_by_one:
+            return
+        nearness = goal.gaps(scores).amin(1).abs().nan_to_num(0)
+        for part in (~x.flatten(1)[:, 0].isnan()).nonzero()[:, 0].split(self.batch):
+            rows = nearness[part].argsort(stable=True)
+            check_batch(self, x[part], scores[part], rows[relied_on[part][rows]])
+
     def _in_batches(self, x: Tensor) -> Tensor:
-        return torch.cat([self._guarded(part) for part in (x.split(self.batch) if len(x) > self.batch else [x])])
+        size = 1 if self.one_by_one else self.batch
+        return torch.cat([self._guarded(part) for part in (x.split(size) if len(x) > size else [x])])
 
     def _guarded(self, x: Tensor) -> Tensor:
         for attempt in range(2 if len(x) == 1 or self.counts_draws else 1):

@@ -59,6 +59,7 @@ def audit_shard(plan: Plan, shard: Shard, is_enough: Callable[[ShardResult], boo
     x, goal = place_shard(plan, shard)
     clean = plan.scorer(x)
     alive = goal.correct(clean)
+    plan.scorer.check_own(x, clean, goal, torch.ones_like(alive))
 
     meter = plan.attacker.meter(goal) if plan.attacker and claim.access.level != "white_box" else None
     ledgers: list[Ledger] = []

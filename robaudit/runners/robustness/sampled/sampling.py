@@ -76,6 +76,9 @@ def choose_sampling(
             "independent; turn its random layers off, or let torch draw for each input"
         )
     check_stands_alone(scorer, generators, probe, found)
+    if pipeline.smoothing:  # What it scores are noisy inputs, whose range differs from one to the next.
+        noise = torch.randn(probe.shape, generator=torch.Generator().manual_seed(0)).to(probe)
+        check_stands_alone(scorer, generators, probe + pipeline.smoothing.sigma * noise, found)
     if not mode:
         return None
 
