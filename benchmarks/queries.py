@@ -46,11 +46,11 @@ CASES = [
 Model = Callable[[Tensor], Tensor]
 
 
-def autoattack_square(model: Model, x: Tensor, y: Tensor, norm: str, eps: float) -> int:
+def autoattack_square(model: Model, x: Tensor, y: Tensor, norm: str, eps: float, cap: int = CAP) -> int:
     """With the settings that AutoAttack gives it. Its start is one more query than it counts."""
     from pyautoattack.square import SquareAttack
 
-    attack = SquareAttack(model, norm.capitalize(), CAP - 1, eps, p_init=0.8, seed=0, resc_schedule=False, device="cpu")
+    attack = SquareAttack(model, norm.capitalize(), cap - 1, eps, p_init=0.8, seed=0, resc_schedule=False, device="cpu")
     return int((model(attack.perturb(x, y)).argmax(1) != y).sum())
 
 
@@ -61,15 +61,15 @@ class CapReached(Exception):
 class Capped(torch.nn.Module):
     """foolbox has no cap, so this stops it. Each call is one query a point, and any success inside the ball counts."""
 
-    def __init__(self, model: Model, x: Tensor, y: Tensor, norm: str, eps: float) -> None:
+    def __init__(self, model: Model, x: Tensor, y: Tensor, norm: str, eps: float, cap: int) -> None:
         super().__init__()
-        self.model, self.x, self.y, self.eps = model, x, y, eps
+        self.model, self.x, self.y, self.eps, self.cap = model, x, y, eps, cap
         self.order = torch.inf if norm == "linf" else 2
         self.calls, self.broken = 0, torch.zeros_like(y, dtype=torch.bool)
 
     def forward(self, x: Tensor) -> Tensor:
         self.calls += 1
-        if self.calls > CAP:
+        if self.calls > self.cap:
             raise CapReached
         scores = self.model(x)
         inside = torch.linalg.vector_norm((x - self.x).flatten(1), self.order, dim=1) <= self.eps * (1 + 1e-6)
@@ -77,13 +77,13 @@ class Capped(torch.nn.Module):
         return scores
 
 
-def foolbox_hop_skip_jump(model: Model, x: Tensor, y: Tensor, norm: str, eps: float) -> int:
+def foolbox_hop_skip_jump(model: Model, x: Tensor, y: Tensor, norm: str, eps: float, cap: int = CAP) -> int:
     """It is given the start that robaudit has to find: the nearest point of another class."""
     import foolbox
 
     distances = torch.cdist(x.flatten(1), x.flatten(1)).masked_fill(y[:, None] == y, torch.inf)
-    capped = Capped(model, x, y, norm, eps).eval()
-    attack = foolbox.attacks.HopSkipJumpAttack(steps=CAP, constraint=norm)
+    capped = Capped(model, x, y, norm, eps, cap).eval()
+    attack = foolbox.attacks.HopSkipJumpAttack(steps=cap, constraint=norm)
     torch.manual_seed(0)
     try:
         attack.run(foolbox.PyTorchModel(capped, (0, 1), "cpu"), x, y, starting_points=x[distances.argmin(1)])

@@ -1,31 +1,42 @@
 """Each feature at a tenth of a usual size, at that size and at ten times it.
 
 `python -m benchmarks.everything [WORD ...]` runs the cases whose name holds one of the words. The smallest size also
-goes through the command line, which shows what start-up costs.
+goes through the command line, which shows what start-up costs, and the usual one is given to a peer.
 """
 
 from benchmarks.harness import publish, run_process, timed  # isort: skip
 
+import io
 import json
 import multiprocessing
 import resource
 import sys
 import tempfile
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import robaudit
 import robaudit.api.audit
 import robaudit.runners.robustness  # Imported here, so that no case has to do it again.
-from benchmarks.everything.cases import CASES
-from benchmarks.everything.inputs import FOLDER
+from benchmarks.everything import server
+from benchmarks.everything.cases import CASES, PAGES, Case
+from benchmarks.everything.inputs import FOLDER, trained
 from benchmarks.everything.samples import MODEL, sampled
+from robaudit.report.terminal import show_report
 
 
 def job(command: str, given: str, out: str) -> tuple[Callable[[], object], list[str]]:
     """The same work as a call of the API, and as arguments of the command line."""
+    if command in PAGES:
+        return lambda: render(given, command), ["report", given, "--format", command]
+    if command == "init":
+        model, to = trained("cnn")["model"]["path"], f"{out}/audit.yaml"
+        return lambda: robaudit.init(model, given, to=to), ["init", model, given, "--to", to]
     return {
-        "run": (lambda: robaudit.run(given, out=out), ["run", given, "--out", out]),
+        "run": (lambda: robaudit.run(given, out=out, allow_code=True), ["run", given, "--out", out, "--allow-code"]),
         "run_zoo": (lambda: robaudit.run_zoo(given, out=out), ["run", given, "--out", out]),
         "train": (lambda: robaudit.train(given, out=out), ["train", given, "--out", out]),
         "validate": (lambda: robaudit.validate(given), ["validate", given]),
@@ -34,6 +45,26 @@ def job(command: str, given: str, out: str) -> tuple[Callable[[], object], list[
         "diff": (lambda: robaudit.diff(given, given), ["diff", given, given]),
         "share": (lambda: robaudit.share(given, out), ["share", given, out]),
     }[command]
+
+
+def render(folder: str, page: str) -> None:
+    if page != "terminal":
+        robaudit.render(folder, [page])
+        return
+    with redirect_stdout(io.StringIO()):
+        show_report(robaudit.render(folder, []), Path(folder))
+
+
+def beside_peer(case: Case, result: object, seconds: float) -> dict[str, str]:
+    if isinstance(case.peer, str):
+        return {"peer": case.peer and f"see `{case.peer}`", "ours, theirs": ""}
+    with warnings.catch_warnings(action="ignore"):
+        found = case.peer(case.given(case.usual), result)
+    ratio = found.seconds / (found.own_seconds or seconds)
+    return {
+        "peer": f"{found.peer}: {ratio:,.{0 if ratio >= 10 else 1 if ratio >= 1 else 2}f}x",
+        "ours, theirs": found.results,
+    }
 
 
 def write_inputs(name: str) -> list[str]:
@@ -52,17 +83,19 @@ def of_children() -> float:
 
 
 def measure(name: str, paths: list[str]) -> dict[str, object]:
-    case, seconds, peaks = CASES[name], [], []
+    case, results, seconds, peaks = CASES[name], [], [], []
     with tempfile.TemporaryDirectory() as scratch:
         process = run_process(sys.executable, "-m", "robaudit", *job(case.command, paths[0], f"{scratch}/command")[1])
         for turn, path in enumerate([paths[0], *paths]):  # The first turn is for imports.
             before = of_children()
             with sampled() as spent:
-                _, own = timed(job(case.command, path, f"{scratch}/{turn}")[0])
+                result, own = timed(job(case.command, path, f"{scratch}/{turn}")[0])
+            results.append(result)
             seconds.append(own + of_children() - before)
             peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
-    if process["exit"]:
-        raise RuntimeError(f"{name}: the command exits with {process['exit']}")
+        if process["exit"] or any(getattr(result, "verdict", "") == "error" for result in results):
+            raise RuntimeError(f"{name}: failed; the command exits with {process['exit']}")
+        peer = beside_peer(case, results[2], seconds[2])
     total = max(spent.total(), 1e-9)
     outside = 1 - spent.pop(MODEL, 0) / total
     row = {"case": name, "usual size": f"{case.usual:,} {case.unit}"}
@@ -73,7 +106,7 @@ def measure(name: str, paths: list[str]) -> dict[str, object]:
         "more MB": f"{peaks[2] - peaks[0]:.0f}, {peaks[3] - peaks[0]:.0f}",
     }
     dearest = ", ".join(f"{place} {time / total:.0%}" for place, time in spent.most_common(4))
-    return row | {"outside the model": f"{outside:.0%}", "mostly in": dearest}
+    return row | {"outside the model": f"{outside:.0%}"} | peer | {"mostly in": dearest}
 
 
 def apart(work: Callable, *arguments: object):
@@ -84,6 +117,7 @@ def apart(work: Callable, *arguments: object):
 
 if __name__ == "__main__":
     FOLDER.mkdir(parents=True, exist_ok=True)
+    server.address()  # Started here, so that it outlives the forks, and its time is in no case.
     rows = []
     for name in CASES:
         if any(word in name for word in sys.argv[1:] or [""]):

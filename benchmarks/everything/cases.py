@@ -2,16 +2,15 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 import robaudit
-from benchmarks.everything import inputs
+from benchmarks.everything import attack_peers as attacks
+from benchmarks.everything import inputs, peers, server
 from benchmarks.everything.inputs import CNN, LINEAR, SHAPE, images, table, trained, untrained
-from robaudit.pipeline.load import load_pipeline
-from robaudit.spec.pipeline import PipelineSpec
 
 
 @dataclass(frozen=True)
@@ -21,8 +20,14 @@ class Case:
     command: str
     given: Callable[[int], dict | str]
     """For a size: the spec or recipe, or the folder of a result."""
+    peer: peers.Peer | str = ""
+    """What compares it with a peer at the usual size, or the benchmark that does."""
+
+    def beside(self, peer: peers.Peer | str) -> "Case":
+        return replace(self, peer=peer)
 
 
+PAGES = ("terminal", "markdown", "junit", "html")
 LINF = {"norm": "linf", "eps": 0.02}
 NO_PROOF = {"certify": {"method": "none"}}
 CLEAN_ONLY = NO_PROOF | {"attack": {"method": "none"}}
@@ -45,7 +50,41 @@ def robustness(usual: int, perturbation: dict = LINF, keys: dict = NO_PROOF, pip
 
 
 def limited(level: str) -> Case:
-    return robustness(20, keys=NO_PROOF | {"access": {"level": level, "queries": 1000}})
+    return robustness(20, keys=NO_PROOF | {"access": {"level": level, "queries": 1000}}).beside(attacks.by_queries)
+
+
+def endpoint(path: str) -> Case:
+    def pipeline() -> dict:
+        trained("cnn")  # The server reads it.
+        return untrained(CNN) | {"model": {"url": server.address() + path}}
+
+    access = {"access": {"level": "scores", "queries": 200}}
+    return robustness(10, keys=NO_PROOF | access, pipeline=pipeline).beside(attacks.square_over_http)
+
+
+def opaque_table(model: Callable[[], str]) -> Case:
+    access = {"access": {"level": "scores", "queries": 500}}
+    return robustness(30, EDITS, access, lambda: untrained(LINEAR) | {"model": {"path": model()}}).beside(attacks.grid)
+
+
+def hub(size: int) -> dict:
+    given = {"pipeline": untrained(CNN) | {"model": {"path": inputs.hub_model()}}}
+    given["data"] = {"path": inputs.hub_images(size), "public": True}
+    return audit("robustness", given, perturbation={"norm": "linf", "eps": 0.004}, **NO_PROOF)
+
+
+def proofs(usual: int, method: str, eps: float = 0.02) -> Case:
+    keys = {"attack": {"method": "none"}, "certify": {"method": method}}
+    return robustness(usual, LINF | {"eps": eps}, keys).beside(attacks.auto_lirpa)
+
+
+def vnnlib(size: int) -> dict:
+    return audit(
+        "vnnlib",
+        {"pipeline": trained("mlp")},
+        properties=f"{inputs.properties(size)}/*.vnnlib",
+        require={"undecided": "<= 1"},
+    )
 
 
 def transfer(size: int) -> dict:
@@ -59,7 +98,7 @@ def noisy() -> dict:
 
 
 def noisy_net():
-    net = load_pipeline(PipelineSpec.model_validate(trained("cnn"))).model
+    net = inputs.loaded(trained("cnn")).model
     net.register_forward_pre_hook(lambda _, given: given[0] + 0.05 * torch.randn_like(given[0]))
     return net
 
@@ -111,7 +150,7 @@ def reader(usual: int, data: Callable[[int], dict], net: dict | None = None) -> 
     def spec(size: int) -> dict:
         return audit("robustness", {"pipeline": pipeline, "data": data(size)}, perturbation=LINF, **CLEAN_ONLY)
 
-    return Case(usual, "points", "run", spec)
+    return Case(usual, "points", "run", spec, peers.plain_reader)
 
 
 def model_reader(model: Callable[[int], dict]) -> Case:
@@ -160,40 +199,59 @@ def result(path: Path, kind: str, size: int) -> None:
     robaudit.run(one_step.given(size) if kind == "robustness" else saved_logits(size), out=path)
 
 
+@inputs.kept()
+def many_claims(path: Path, count: int) -> None:
+    """A page grows with the claims, and not with their points."""
+    spec = robustness(0, keys=NO_PROOF | {"attack": {"method": "fgsm"}}).given(20)
+    robaudit.run(spec | {"claims": [spec["claims"][0] | {"name": f"claim-{n}"} for n in range(count)]}, out=path)
+
+
 def saved_logits(size: int) -> dict:
     return calibration({"predictions": {"path": inputs.predictions(size)}})
 
 
 CASES = {
-    "Linf": robustness(100),
-    "L2": robustness(100, {"norm": "l2", "eps": 0.6}),
-    "L1": robustness(30, {"norm": "l1", "eps": 6}),
-    "L0": robustness(10, {"norm": "l0", "eps": 2}, NO_PROOF | {"attack": {"effort": "quick"}}),
+    "Linf": robustness(100).beside(attacks.autoattack),
+    "L2": robustness(100, {"norm": "l2", "eps": 0.6}).beside(attacks.autoattack),
+    "L1": robustness(30, {"norm": "l1", "eps": 6}).beside("attack l1"),
+    "L0": robustness(10, {"norm": "l0", "eps": 2}, NO_PROOF | {"attack": {"effort": "quick"}}).beside(attacks.pixels),
     "patch": robustness(10, {"type": "patch", "size": 3}, NO_PROOF | {"attack": {"effort": "quick"}}),
     "8-bit Linf": robustness(100, LINF | {"quantize": "8bit"}),
-    "geometric": robustness(10, {"type": "geometric", "translate": 1, "rotate": 5}),
+    "geometric": robustness(10, {"type": "geometric", "translate": 1, "rotate": 5}).beside(attacks.spatial),
     "photometric": robustness(10, {"type": "photometric", "brightness": 0.1, "contrast": 0.2}),
-    "tabular": robustness(30, EDITS, pipeline=lambda: trained("mlp")),
+    "tabular": robustness(30, EDITS, pipeline=lambda: trained("mlp")).beside(attacks.pgd_for_each_category),
     "union": robustness(50, {"type": "union", "sets": [LINF, {"norm": "l2", "eps": 0.6}]}),
     "curve of 8 radii": robustness(50, {"norm": "linf", "eps": [step / 200 for step in range(1, 9)]}),
     "Linf with CROWN": robustness(100, keys={"certify": {"method": "crown"}}),
+    "targeted": robustness(100, LINF | {"eps": 0.04}, NO_PROOF | {"success": {"goal": "targeted", "target": 3}}).beside(
+        attacks.targeted
+    ),
+    "IBP alone": proofs(1000, "ibp", 0.001),
+    "CROWN alone": proofs(100, "crown"),
+    "alpha-CROWN alone": proofs(10, "alpha_crown"),
+    "Linf with branch and bound": robustness(
+        20, keys={"certify": {"method": "branch_and_bound", "effort": "quick"}}
+    ).beside("branching"),
+    "VNN-LIB": Case(20, "properties", "run", vnnlib),
     "scores access": limited("scores"),
     "labels access": limited("labels"),
-    "transfer access": Case(50, "points", "run", transfer),
-    "forest in onnxruntime": robustness(
-        30,
-        EDITS,
-        {"access": {"level": "scores", "queries": 500}},
-        lambda: untrained(LINEAR) | {"model": {"path": inputs.forest()}},
-    ),
+    "transfer access": Case(50, "points", "run", transfer, attacks.transfer),
+    "forest in onnxruntime": opaque_table(inputs.forest),
+    "scikit-learn estimator": opaque_table(inputs.estimator),
+    "endpoint, Open Inference": endpoint("/json/v2/models/m"),
+    "endpoint, the same in bytes": endpoint("/binary/v2/models/m"),
+    "endpoint, MLflow": endpoint("/invocations"),
+    "hub model": Case(20, "points", "run", hub, "hub_models attack"),
     "smoothing": robustness(
         10,
         {"norm": "l2", "eps": 0.15},
         {"monte_carlo": {"draws": 2000}},
         lambda: trained("cnn") | {"smoothing": {"sigma": 0.2}},
+    ).beside(attacks.smoothing),
+    "random pipeline": robustness(10, keys={"success": {"mode": "distribution"}}, pipeline=noisy).beside(
+        attacks.autoattack
     ),
-    "random pipeline": robustness(10, keys={"success": {"mode": "distribution"}}, pipeline=noisy),
-    "calibration, saved logits": Case(20_000, "rows", "run", saved_logits),
+    "calibration, saved logits": Case(20_000, "rows", "run", saved_logits, "calibration speed"),
     "calibration, five repairs": Case(
         2000,
         "points",
@@ -202,6 +260,7 @@ CASES = {
             {"pipeline": trained("cnn"), "data": {"path": images(size)}},
             ("temperature", "ets", "isotonic", "irm", "mix_n_match"),
         ),
+        "calibration speed",
     ),
     "calibration, CaGCN": Case(
         1000,
@@ -209,14 +268,14 @@ CASES = {
         "run",
         lambda size: calibration({"pipeline": trained("gcn"), "data": {"path": inputs.graph(size)}}, ("cagcn",)),
     ),
-    "membership": Case(2000, "records a side", "run", membership),
+    "membership": Case(2000, "records a side", "run", membership, peers.membership),
     "membership, 2 shadows": Case(
         500, "records a side", "run", lambda size: membership(size, shadows={"count": 2, "training": {"epochs": 3}})
     ),
-    "extraction": Case(100, "documents", "run", extraction),
-    "privacy accounting": Case(3000, "steps", "run", accounting),
+    "extraction": Case(100, "documents", "run", extraction, "extraction verbatim"),
+    "privacy accounting": Case(3000, "steps", "run", accounting, peers.accountant),
     "privacy audit": Case(1000, "records", "run", canary_audit),
-    "federated backdoor": Case(10, "clients", "run", federated),
+    "federated backdoor": Case(10, "clients", "run", federated, "federated_speed speed"),
     "zoo": Case(10, "models", "run_zoo", zoo),
     "read npz": reader(5000, lambda size: {"path": images(size)}),
     "read npy": reader(5000, lambda size: {"path": inputs.npy(size, 0), "labels": inputs.npy(size, 1)}),
@@ -231,19 +290,21 @@ CASES = {
     "read CSV predictions": Case(
         20_000, "rows", "run", lambda size: calibration({"predictions": {"path": inputs.predictions(size, "csv")}})
     ),
-    "read ONNX": model_reader(lambda size: {"path": inputs.wide_onnx(size)}),
-    "read safetensors": model_reader(wide_factory),
-    "train": trainer(2000),
+    "read ONNX": model_reader(lambda size: {"path": inputs.wide_onnx(size)}).beside(peers.plain_loader),
+    "read safetensors": model_reader(wide_factory).beside(peers.plain_loader),
+    "train": trainer(2000).beside(peers.plain_loop),
     "train, augmented and noisy": trainer(2000, augment={"flip": True, "crop": 2, "rotate": 10}, noise={"sigma": 0.2}),
-    "train, adversarial": trainer(500, adversarial={"perturbation": LINF}),
-    "train, DP-SGD": private("dp_sgd"),
+    "train, adversarial": trainer(500, adversarial={"perturbation": LINF}).beside(peers.madry),
+    "train, DP-SGD": private("dp_sgd").beside(peers.opacus),
     "train, GEP": Case(1000, "records", "train", gep),
     "train, output perturbation": private("output_perturbation"),
-    "train, objective perturbation": private("objective_perturbation", delta=0),
+    "train, objective perturbation": private("objective_perturbation", delta=0).beside("private_methods convex"),
     "train, gradient perturbation": private("gradient_perturbation"),
-    "train, GCN": graph_trainer("gcn"),
+    "train, GCN": graph_trainer("gcn").beside(peers.plain_gcn),
     "train, GAT": graph_trainer("gat"),
+    "init": Case(2000, "points", "init", images),
     "validate": Case(2000, "points", "validate", robustness(0).given),
+    **{f"render, {page}": Case(10, "claims", page, many_claims) for page in PAGES},
     **{
         f"{command}, {kind}": Case(usual, "points", command, lambda size, kind=kind: result(kind, size))
         for command in ("report", "verify", "diff", "share")

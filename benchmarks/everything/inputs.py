@@ -16,6 +16,9 @@ from safetensors.torch import save_file
 
 import robaudit
 from benchmarks.harness import ROOT
+from robaudit.pipeline.load import load_pipeline
+from robaudit.pipeline.pipeline import Pipeline
+from robaudit.spec.pipeline import PipelineSpec
 
 FOLDER = ROOT / "benchmarks" / "results" / "everything"
 SHAPE, CLASSES, NUMBERS, JOBS = [3, 20, 28], 7, 12, 6
@@ -136,6 +139,10 @@ def trained(kind: str, seed: int = 0) -> dict:
     return {"model": {"path": f"{_trained(kind, seed)}/manifest.json"}}
 
 
+def loaded(pipeline: dict) -> Pipeline:
+    return load_pipeline(PipelineSpec.model_validate(pipeline))
+
+
 def graph_net(kind: str) -> dict:
     return {"type": kind, "input_shape": 10 * CLASSES, "classes": CLASSES}
 
@@ -163,14 +170,70 @@ def wide_onnx(path: Path, hidden: int) -> None:
     torch.onnx.export(wide(hidden).eval(), example, path, input_names=["x"], dynamic_axes=axes, dynamo=False)
 
 
+def features(frame: pd.DataFrame) -> np.ndarray:
+    """A table's rows as a model gets them."""
+    return pd.get_dummies(frame.drop(columns="label").astype({"job": pd.CategoricalDtype(list("abcdef"))})).to_numpy(
+        np.float32
+    )
+
+
 @kept(".onnx")
 def forest(path: Path) -> None:
     from skl2onnx import to_onnx
     from sklearn.ensemble import RandomForestClassifier
 
     frame = pd.read_csv(table(4000)["path"])
-    x = pd.get_dummies(frame.drop(columns="label")).to_numpy(np.float32)
-    path.write_bytes(to_onnx(RandomForestClassifier(20, max_depth=8).fit(x, frame["label"]), x[:1]).SerializeToString())
+    model = RandomForestClassifier(20, max_depth=8, random_state=0).fit(features(frame), frame["label"])
+    path.write_bytes(to_onnx(model, features(frame)[:1], options={"zipmap": False}).SerializeToString())
+
+
+@kept(".joblib")
+def estimator(path: Path) -> None:
+    """Fitted on a data frame, so it takes the table's columns by name."""
+    import joblib
+    from sklearn.compose import make_column_transformer
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder
+
+    frame = pd.read_csv(table(4000)["path"])
+    encode = make_column_transformer((OneHotEncoder(sparse_output=False), ["job"]), remainder="passthrough")
+    model = make_pipeline(encode, HistGradientBoostingClassifier(max_iter=40, random_state=0))
+    joblib.dump(model.fit(frame.drop(columns="label"), frame["label"]), path)
+
+
+@kept()
+def hub_model(path: Path) -> None:
+    """A vision transformer with random weights, saved as the hub keeps it."""
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    config = transformers.ViTConfig(
+        image_size=SHAPE[1:], patch_size=4, num_labels=CLASSES, initializer_range=0.1, **sizes
+    )
+    transformers.ViTForImageClassification(config).save_pretrained(path)
+    transformers.ViTImageProcessor(size={"height": SHAPE[1], "width": SHAPE[2]}).save_pretrained(path)
+
+
+@kept(".npz")
+def hub_images(path: Path, count: int) -> None:
+    """Labelled by that model, so that each is attacked."""
+    x, model = pictures(count)[0], loaded({"model": {"path": hub_model()}, "input": {"range": [0, 1]}})
+    np.savez(path, x=x, y=model(torch.from_numpy(x) / 255).argmax(1).numpy())
+
+
+@kept()
+def properties(path: Path, count: int) -> None:
+    """Around each of the table's rows, the label's output stays the larger one."""
+    path.mkdir()
+    frame = pd.read_csv(table(count)["path"])
+    for number, (row, label) in enumerate(zip(features(frame).tolist(), frame["label"], strict=True)):
+        lines = [
+            f"(declare-const {name} Real)" for name in (*(f"X_{place}" for place in range(len(row))), "Y_0", "Y_1")
+        ]
+        lines += [f"(assert (<= {value - 0.1:.4f} X_{place} {value + 0.1:.4f}))" for place, value in enumerate(row)]
+        (path / f"{number}.vnnlib").write_text("\n".join([*lines, f"(assert (>= Y_{1 - label} Y_{label}))"]))
 
 
 @kept()
