@@ -55,7 +55,8 @@ class StandIns(Surrogate):
         ):
             if self._first_layer == "wanted":
                 raise _Reached(args[0])
-            if self._input.requires_grad and not args[0].requires_grad and not args[1].requires_grad:
+            has_none = self._input.requires_grad and not args[0].requires_grad and not args[1].requires_grad
+            if has_none and args[0].any():  # A recurrent cell's blank state has lost no gradient.
                 with torch.enable_grad():
                     args = (self._bridged(args[0]), *args[1:])
             self._first_layer = "passed"
@@ -102,7 +103,8 @@ class StandIns(Surrogate):
     def _gate(self, z: Tensor, gated: Tensor) -> Tensor:
         """If `gated` keeps the largest values of z and zeroes the rest, give its jump a width, and so a slope."""
         values, kept = z.detach(), gated.detach() != 0
-        if z is gated or z.ndim < 2 or kept.all() or not torch.equal(values * kept, gated.detach()):
+        keeps_some = kept.any() and not kept.all()  # A recurrent cell's first product, with a blank state, keeps none.
+        if z is gated or z.ndim < 2 or not keeps_some or not torch.equal(values * kept, gated.detach()):
             return gated
         for rivals in dict.fromkeys([tuple(range(1, z.ndim)), tuple(range(2, z.ndim)) or (1,), (1,)]):
             least = values.masked_fill(~kept, torch.inf).amin(rivals, keepdim=True)

@@ -1,5 +1,7 @@
 """onnxruntime is the oracle for every translation."""
 
+from functools import partial
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -9,9 +11,10 @@ import torch.nn.functional as F
 from onnx import helper, numpy_helper
 from torch import nn
 
+from robaudit.attack.stand_ins import StandIns
 from robaudit.errors import InputError
 from robaudit.execution.hashing import recording_files
-from robaudit.pipeline.onnx.read import parse, translate
+from robaudit.pipeline.onnx.read import parse, translate, translate_nodes
 from robaudit.pipeline.pipeline import Pipeline
 from tests.pipeline.zoo import ZOO, Net, zoo_pipeline
 
@@ -46,6 +49,36 @@ def test_exported_nets_run_and_have_a_graph(tmp_path, name, batch):
     pipeline, expected = Pipeline(read_onnx(path)), in_onnxruntime(path, x, batch).reshape(5, -1)
     for scores in (pipeline(x), pipeline.graph(shape)(x.double()).float()):
         torch.testing.assert_close(scores[:, -expected.shape[1] :], expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN, partial(nn.RNN, nonlinearity="relu")])
+@pytest.mark.parametrize("batch", [None, 1])
+def test_recurrent_nets_give_the_same_scores_and_gradients(tmp_path, layer, batch):
+    torch.manual_seed(0)
+    layers = layer(3, 4, num_layers=2, batch_first=True, bidirectional=True), nn.Linear(8, 3)
+    model, x = Net(lambda x, rnn, head: head(rnn(x)[0].mean(1)), *layers), torch.randn(5, 6, 3, requires_grad=True)
+    translated = read_onnx(export(model, (6, 3), tmp_path / "m.onnx", batch))
+    ours, theirs = ((net(x), torch.autograd.grad(net(x)[:, 0].sum(), x)[0]) for net in (translated, model))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=1e-4)
+    (watched := StandIns(translated, 0.1))(x)
+    assert not watched.used
+
+
+@pytest.mark.parametrize(("operator", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
+def test_each_output_of_a_recurrent_layer_on_sequences_of_several_lengths(operator, gates):
+    shapes = {"x": (5, 3, 2), "w": (2, gates * 4, 2), "r": (2, gates * 4, 4), "b": (2, gates * 8), "n": (3,)}
+    shapes |= {"h": (2, 3, 4)} | ({"c": (2, 3, 4), "p": (2, 12)} if gates == 4 else {})
+    rng, outputs = np.random.default_rng(0), ["y", "y_h", "y_c"][: 2 + (gates == 4)]
+    feed = {name: rng.standard_normal(shape, np.float32) for name, shape in shapes.items()} | {"n": np.int32([5, 1, 3])}
+    node = helper.make_node(operator, list(feed), outputs, hidden_size=4, direction="bidirectional")
+    stored = [numpy_helper.from_array(value, name) for name, value in feed.items()]
+    graph = helper.make_graph([node], "g", [], list(map(helper.make_empty_tensor_value_info, outputs)), stored)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
+    values = {name: torch.from_numpy(value) for name, value in feed.items()}
+    translate_nodes([node], values, 17, None)
+    expected = onnxruntime.InferenceSession(model.SerializeToString()).run(outputs, {})
+    torch.testing.assert_close([values[name] for name in outputs], list(map(torch.tensor, expected)), atol=1e-5, rtol=0)
 
 
 class _Transformer(nn.Module):

@@ -20,6 +20,9 @@ _MOST_VALUES = 1 << 28
 _MOST_WORK = 1 << 40
 _WORK_OF_A_VALUE = 128
 """Writing a value to memory takes about as long as this many multiplications in a matrix product."""
+_LEAST_VALUES = 1 << 13
+"""A call of an operator takes about as long as writing so many values, which bounds a loop of tiny steps."""
+_MOST_STEPS = 1 << 16
 _MOST_INLINED = Counter(nodes=100_000, bytes=1 << 28)
 
 
@@ -38,6 +41,11 @@ def check_values(count: float, extra: int = 0) -> None:
         raise TooLarge(f"the graph needs {count:.3g} values at once, and the limit is {allowed:.3g}")
 
 
+def check_steps(count: int) -> None:
+    if count > _MOST_STEPS:
+        raise TooLarge(f"a recurrent layer takes {count:,} steps, and the limit is {_MOST_STEPS:,}")
+
+
 class Watched(TorchDispatchMode):
     """Works out what each torch operator will cost before it runs. (Meta tensors would take a second to import.)"""
 
@@ -53,7 +61,7 @@ class Watched(TorchDispatchMode):
         if not func.is_view:
             values, products = _cost(func, args)
             check_values(values)
-            self._work += values * _WORK_OF_A_VALUE + products
+            self._work += max(values, _LEAST_VALUES) * _WORK_OF_A_VALUE + products
             if self._work > _MOST_WORK:
                 raise TooLarge(f"the graph needs more than the limit of {_MOST_WORK:.3g} multiplications")
         result = func(*args, **(kwargs or {}))
@@ -75,7 +83,7 @@ def _cost(func: OpOverload, args: Sequence[Any]) -> tuple[float, float]:
             return math.prod(shape), 0
         case "repeat", [x, times]:
             return x.numel() * math.prod(times), 0
-        case "cat", _:
+        case "cat" | "stack", _:
             return sum(x.numel() for x in tensors), 0
         case "index_select", [x, axis, index]:
             return _with_length(x, axis, index.numel()), 0

@@ -61,7 +61,7 @@ class Call:
         if isinstance(result, Tensor):
             values[self.outputs[0]] = result
         else:
-            values.update(zip(self.outputs, result, strict=True))
+            values.update((name, value) for name, value in zip(self.outputs, result, strict=True) if name)
 
 
 def _sizes_follow_values(calls: Sequence[Call], source: str) -> bool:

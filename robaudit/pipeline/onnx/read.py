@@ -31,6 +31,7 @@ from robaudit.pipeline.onnx import arithmetic, layers, resize, shapes  # noqa: F
 from robaudit.pipeline.onnx.external import check_external, load_external
 from robaudit.pipeline.onnx.limits import TooLarge, Watched, check_inlining, check_shapes, check_values
 from robaudit.pipeline.onnx.module import Call, OnnxModel, Signature, draws
+from robaudit.pipeline.onnx.recurrent import RECURRENT
 from robaudit.pipeline.onnx.registry import TRANSLATIONS, Operator, Untranslatable, torch_dtype
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16)
@@ -198,7 +199,7 @@ def translate_nodes(nodes: Sequence[NodeProto], constants: dict[str, Tensor], op
         try:
             kernel = TRANSLATIONS[node.op_type](Operator(attributes, opset, len(node.output)))
             # Further outputs (pooling indices, dropout masks) are not computed; a graph that uses one is refused.
-            outputs = tuple(node.output if node.op_type == "Split" else node.output[:1])
+            outputs = tuple(node.output if node.op_type in ("Split", *RECURRENT) else node.output[:1])
             call = Call(node.op_type, kernel, tuple(node.input), outputs)
             if draws(node.op_type, node.input) or not all(name in constants for name in node.input if name):
                 calls.append(call)
