@@ -3,7 +3,6 @@
 A pull maps the gradient of the value to those of the inputs, in the precision that it is given.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -17,6 +16,7 @@ from robaudit.attack.convolution import Kernel, gradient_by_phases
 from robaudit.attack.slopes import clamp_slope, relu_slope
 from robaudit.pipeline.graph import ops
 from robaudit.pipeline.graph.ops import Node, Shape
+from robaudit.pipeline.graph.transposes import transposed
 from robaudit.pipeline.kernels import channels_last, frozen_convolution, frozen_linear
 
 _ATEN: Any = torch.ops.aten
@@ -69,10 +69,10 @@ def _conv(op: ops.Conv, shape: Shape, result: Shape) -> Layer:
         else:
             border = channels_last(op.bias[None])
     forward = frozen_convolution(op.weight, bias, shape, op.stride, op.padding, op.dilation, groups=op.groups)
-    transposed = cache(lambda dtype: _transposed_conv(op, shape, result, dtype))
+    backward = cache(lambda dtype: _transposed_conv(op, shape, result, dtype))
 
     def pull(gradient: Tensor) -> Sequence[Tensor]:
-        return [transposed(gradient.dtype)(gradient)]
+        return [backward(gradient.dtype)(gradient)]
 
     def layer(how: Pass | None, x: Tensor) -> tuple[Tensor, Pull]:
         value = forward(x)
@@ -93,11 +93,11 @@ def _transposed_conv(op: ops.Conv, shape: Shape, result: Shape, dtype: torch.dty
     weight = weight.to(memory_format=torch.channels_last)
     settings = (None, op.stride, op.padding, op.dilation, False, (0, 0), op.groups, (True, False, False))
 
-    def transposed(gradient: Tensor) -> Tensor:
+    def backward(gradient: Tensor) -> Tensor:
         gradient = gradient.to(weight.dtype)
         return _ATEN.convolution_backward(gradient, _like(gradient, shape), weight, *settings)[0].to(dtype)
 
-    return transposed
+    return backward
 
 
 def _like(gradient: Tensor, shape: Shape) -> Tensor:
@@ -107,13 +107,13 @@ def _like(gradient: Tensor, shape: Shape) -> Tensor:
 
 def _dense(op: ops.Dense) -> Layer:
     forward = frozen_linear(op.weight)
-    transposed = cache(lambda dtype: frozen_linear(op.weight.T.to(dtype)))
+    backward = cache(lambda dtype: frozen_linear(op.weight.T.to(dtype)))
 
     def along_axis(product: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return product(x) if x.ndim == 2 else product(x.transpose(op.axis, -1)).transpose(op.axis, -1)
 
     def pull(gradient: Tensor) -> Sequence[Tensor]:
-        return [along_axis(transposed(gradient.dtype), gradient)]
+        return [along_axis(backward(gradient.dtype), gradient)]
 
     def layer(how: Pass | None, x: Tensor) -> tuple[Tensor, Pull]:
         value = along_axis(forward, x)
@@ -126,21 +126,9 @@ def _affine(op: ops.Affine, shapes: Sequence[Shape], overwrite: bool) -> Layer:
     """The operators that need no product of matrices."""
 
     def pull(gradient: Tensor) -> Sequence[Tensor]:
-        match op:
-            case Rows():
-                return [gradient.reshape(len(gradient), *shapes[0][1:], shapes[0][0]).permute(0, 3, 1, 2)]
-            case ops.Reshape():
-                return [gradient.reshape(len(gradient), *shapes[0])]
-            case ops.Add():
-                return [gradient, gradient]
-            case ops.Scale():
-                return [gradient * op.weight.to(gradient.dtype)]
-        assert isinstance(op, ops.Gather)
-        sizes = [1, *map(math.prod, shapes)]
-        totals = gradient.new_zeros(len(gradient), sum(sizes), dtype=torch.float32)
-        totals.scatter_add_(1, op.index.reshape(1, -1).expand(len(gradient), -1), gradient.flatten(1).float())
-        parts = totals.to(gradient.dtype).split_with_sizes(sizes, 1)[1:]
-        return [part.reshape(len(part), *shape) for part, shape in zip(parts, shapes, strict=True)]
+        if isinstance(op, Rows):
+            return [gradient.reshape(len(gradient), *shapes[0][1:], shapes[0][0]).permute(0, 3, 1, 2)]
+        return transposed(op, gradient, shapes, batch_axes=1)
 
     def layer(how: Pass | None, *inputs: Tensor) -> tuple[Tensor, Pull]:
         value = inputs[0].add_(inputs[1]) if overwrite and isinstance(op, ops.Add) else op.linear(*inputs)

@@ -4,7 +4,6 @@ Coefficients have the shape (groups, rows, *node shape), or for an image (groups
 of a group belong to one point and one place, so they share each look-up of that point's lines.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,8 @@ from torch import Tensor
 from robaudit.certification.frames import Frame, Route, whole
 from robaudit.certification.relax import Lines
 from robaudit.certification.slide import Slide
-from robaudit.pipeline.graph.ops import Add, Conv, Dense, Gather, MaxPool, Node, Reshape, Scale, Shape
+from robaudit.pipeline.graph.ops import Conv, Gather, MaxPool, Node
+from robaudit.pipeline.graph.transposes import transposed
 from robaudit.threat.hull import Reach
 
 
@@ -134,28 +134,10 @@ class Pass:
                 self.send(source, slide.transposed(a.flatten(0, 1)).unflatten(0, a.shape[:2]), frame.before(slide))
             return
         shapes = [self._nodes[source].shape for source in node.inputs]
-        parts = _transposed(node, channels_first(a, 2), shapes)
+        parts = transposed(node.op, channels_first(a, 2), shapes, batch_axes=2)
         for source, shape, part in zip(node.inputs, shapes, parts, strict=True):
             self.send(source, channels_last(part, 2), frame if frame.moves else whole(shape))
 
 
 def _dot(a: Tensor, values: Tensor) -> Tensor:
     return torch.bmm(values.flatten(2), a.flatten(2).transpose(1, 2)).squeeze(1)
-
-
-def _transposed(node: Node, a: Tensor, shapes: list[Shape]) -> Sequence[Tensor]:
-    """The coefficients on each input of a linear node, in the node's own order of axes."""
-    match node.op:
-        case Dense(weight=weight, axis=axis):
-            return [(a.transpose(axis, -1) @ weight).transpose(axis, -1)]
-        case Scale(weight=weight):
-            return [a * weight]
-        case Add():
-            return [a, a]
-        case Reshape():
-            return [a.reshape(*a.shape[:2], *shapes[0])]
-        case Gather(index=index):
-            sizes = [1, *map(math.prod, shapes)]
-            flat = a.new_zeros(*a.shape[:2], sum(sizes)).index_add_(2, index.reshape(-1), a.flatten(2))
-            return [part.unflatten(2, shape) for part, shape in zip(flat.split(sizes, 2)[1:], shapes, strict=True)]
-    raise NotImplementedError(type(node.op).__name__)
