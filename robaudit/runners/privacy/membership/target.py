@@ -1,6 +1,7 @@
 """Asks the audited pipeline, and its reference models, about the records."""
 
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ from robaudit.data.row_keys import row_keys
 from robaudit.errors import InputError
 from robaudit.execution.seeds import derive_seed
 from robaudit.pipeline.decision import INVALID, Decision
-from robaudit.pipeline.memory import in_parts
+from robaudit.pipeline.memory import in_parts, keep_freed_blocks
 from robaudit.pipeline.seeding import seeded
 from robaudit.result.evidence import Columns, joined
 from robaudit.runners.context import Context
 from robaudit.runners.points import check_any_batch
+from robaudit.runners.privacy.membership.hurry import Hurry, choose_hurry, hurried
 from robaudit.runners.privacy.membership.observations import Observations, describe_outputs
 from robaudit.runners.privacy.membership.queries import Queries
 from robaudit.runners.privacy.membership.records import Pool, make_pool
@@ -38,8 +40,10 @@ def observe_pipeline(claim: MembershipClaim, context: Context) -> Observations:
     changes, origin = _changes(claim, plan.training if plan else recorded_training(context), data)
     queries = Queries(data, pipeline.bounds, changes, claim.copies, seed, context.device)
     spread = data.x[:: 1 + len(data) // 2000].std(0) if claim.names("label_only") else None
+    # An attacker who is limited to labels gets the real ones.
+    hurry = None if claim.names("label_only") else choose_hurry(pipeline, queries)
 
-    outputs = joined(context.executor.map(partial(_ask, context, queries, spread), queries.shards, "queries"))
+    outputs = joined(context.executor.map(partial(_ask, context, queries, spread, hurry), queries.shards, "queries"))
     if (invalid := np.flatnonzero(outputs.pop("invalid"))).size:
         side = claim.members if pool.member[invalid[0]] else claim.non_members
         raise InputError(
@@ -51,6 +55,7 @@ def observe_pipeline(claim: MembershipClaim, context: Context) -> Observations:
     facts: dict[str, Any] = {"saved": False, "identified": True, "classes": [str(label) for label in range(classes)]}
     if changes:
         facts["augmentation"] = {"from": origin, "copies": claim.copies, **changes.model_dump(exclude_defaults=True)}
+        facts["augmentation"] |= {"convolutions": hurry} if hurry == "bfloat16" else {}
     observed = Observations(pool, data.index, data.y, data.x, outputs, margins, correct, facts=facts)
 
     models = ask_references(claim, context, queries, classes)
@@ -92,15 +97,19 @@ def _changes(claim: MembershipClaim, training: Training | None, data: Dataset) -
 
 
 @torch.no_grad()
-def _ask(context: Context, queries: Queries, spread: np.ndarray | None, shard: slice) -> Columns:
+def _ask(context: Context, queries: Queries, spread: np.ndarray | None, hurry: Hurry | None, shard: slice) -> Columns:
+    keep_freed_blocks()
     with seeded(derive_seed(queries.seed, "answers", shard.start), context.pipeline.device):  # It may draw at random.
-        return _answers(context, queries, spread, shard)
+        return _answers(context, queries, spread, hurry, shard)
 
 
-def _answers(context: Context, queries: Queries, spread: np.ndarray | None, shard: slice) -> Columns:
+def _answers(
+    context: Context, queries: Queries, spread: np.ndarray | None, hurry: Hurry | None, shard: slice
+) -> Columns:
     pipeline = context.pipeline
     labels, decide = queries.data.y[shard], Decision(pipeline.decision, pipeline.reject)
-    scores = torch.stack([in_parts(pipeline, x, len(x)) for x in queries.versions(shard)], 1).cpu()
+    asked = zip(chain([pipeline], repeat(hurried(pipeline, hurry))), queries.versions(shard), strict=False)
+    scores = torch.stack([in_parts(model, x, len(x)) for model, x in asked], 1).cpu()
     answers = decide(scores.flatten(0, 1)).view(len(labels), -1).numpy()
     invalid, right = (answers == INVALID).any(1), answers == labels[:, None]
     logits = np.where(invalid[:, None, None], 0, scores.numpy())
