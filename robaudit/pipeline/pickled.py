@@ -90,5 +90,5 @@ class Estimator(Opaque):
             name: np.where(values == "", np.array(np.nan, object), values) if values.dtype.kind == "U" else values
             for name, values in self.columns(x, self.column_names).items()
         }
-        frame = importlib.import_module("pandas").DataFrame(columns)
-        return self._predict(frame.astype(dict.fromkeys(frame.select_dtypes("number"), np.float64)))
+        numbers = {name: values.astype(np.float64) for name, values in columns.items() if values.dtype.kind in "iuf"}
+        return self._predict(importlib.import_module("pandas").DataFrame(columns | numbers))
