@@ -54,13 +54,12 @@ def autoattack(spec: dict, report: Any) -> Comparison:
 
 def targeted(spec: dict, report: Any) -> Comparison:
     net, x, y, claim = _right_points(spec)
-    model, target, eps = in_art(net), claim["success"]["target"], claim["perturbation"]["eps"]
+    model, aims, eps = in_art(net), (y.numpy() + 1) % CLASSES, claim["perturbation"]["eps"]
     from art.attacks.evasion import AutoProjectedGradientDescent
 
     attack = AutoProjectedGradientDescent(model, eps=eps, eps_step=eps, targeted=True, batch_size=250, verbose=False)
-    others = x[y != target].numpy()
-    moved, seconds = timed(lambda: attack.generate(others, np.eye(CLASSES)[[target] * len(others)]))
-    return _counted("ART APGD", seconds, report, len(x) - (model.predict(moved).argmax(1) == target).sum())
+    moved, seconds = timed(lambda: attack.generate(x.numpy(), np.eye(CLASSES)[aims]))
+    return _counted("ART APGD", seconds, report, (model.predict(moved).argmax(1) != aims).sum())
 
 
 def pixels(spec: dict, report: Any) -> Comparison:

@@ -67,10 +67,16 @@ def opaque_table(model: Callable[[], str]) -> Case:
     return robustness(30, EDITS, access, lambda: untrained(LINEAR) | {"model": {"path": model()}}).beside(attacks.grid)
 
 
+def targeted(size: int) -> dict:
+    given = {"pipeline": trained("cnn"), "data": {"path": inputs.aimed_images(size), "public": True}}
+    success = {"goal": "targeted", "target_column": "aim"}
+    return audit("robustness", given, perturbation=LINF | {"eps": 0.03}, success=success, **NO_PROOF)
+
+
 def hub(size: int) -> dict:
     given = {"pipeline": untrained(CNN) | {"model": {"path": inputs.hub_model()}}}
     given["data"] = {"path": inputs.hub_images(size), "public": True}
-    return audit("robustness", given, perturbation={"norm": "linf", "eps": 0.004}, **NO_PROOF)
+    return audit("robustness", given, perturbation={"norm": "linf", "eps": 0.001}, **NO_PROOF)
 
 
 def proofs(usual: int, method: str, eps: float = 0.02) -> Case:
@@ -185,7 +191,7 @@ def gep(size: int) -> dict:
 
 
 def graph_trainer(kind: str) -> Case:
-    return trainer(1000, inputs.graph_net(kind), lambda size: {"path": inputs.graph(size)}, epochs=30)
+    return trainer(1000, inputs.graph_net(kind), lambda size: {"path": inputs.graph(size)}, epochs=30, lr=0.02)
 
 
 def zoo(models: int) -> dict:
@@ -223,9 +229,7 @@ CASES = {
     "union": robustness(50, {"type": "union", "sets": [LINF, {"norm": "l2", "eps": 0.6}]}),
     "curve of 8 radii": robustness(50, {"norm": "linf", "eps": [step / 200 for step in range(1, 9)]}),
     "Linf with CROWN": robustness(100, keys={"certify": {"method": "crown"}}),
-    "targeted": robustness(100, LINF | {"eps": 0.04}, NO_PROOF | {"success": {"goal": "targeted", "target": 3}}).beside(
-        attacks.targeted
-    ),
+    "targeted": Case(100, "points", "run", targeted, attacks.targeted),
     "IBP alone": proofs(1000, "ibp", 0.001),
     "CROWN alone": proofs(100, "crown"),
     "alpha-CROWN alone": proofs(10, "alpha_crown"),
@@ -292,9 +296,9 @@ CASES = {
     ),
     "read ONNX": model_reader(lambda size: {"path": inputs.wide_onnx(size)}).beside(peers.plain_loader),
     "read safetensors": model_reader(wide_factory).beside(peers.plain_loader),
-    "train": trainer(2000).beside(peers.plain_loop),
+    "train": trainer(2000, batch_size=64, lr=0.004).beside(peers.plain_loop),
     "train, augmented and noisy": trainer(2000, augment={"flip": True, "crop": 2, "rotate": 10}, noise={"sigma": 0.2}),
-    "train, adversarial": trainer(500, adversarial={"perturbation": LINF}).beside(peers.madry),
+    "train, adversarial": trainer(500, batch_size=32, lr=0.004, adversarial={"perturbation": LINF}).beside(peers.madry),
     "train, DP-SGD": private("dp_sgd").beside(peers.opacus),
     "train, GEP": Case(1000, "records", "train", gep),
     "train, output perturbation": private("output_perturbation"),

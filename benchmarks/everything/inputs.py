@@ -57,6 +57,12 @@ def images(path: Path, count: int, seed: int = 0) -> None:
     np.savez(path, x=x, y=y)
 
 
+@kept(".npz")
+def aimed_images(path: Path, count: int) -> None:
+    x, y = pictures(count)
+    np.savez(path, x=x, y=y, aim=(y + 1) % CLASSES)
+
+
 @kept(".npy")
 def npy(path: Path, count: int, part: int) -> None:
     np.save(path, pictures(count)[part])

@@ -161,24 +161,26 @@ def _epochs(recipe: dict, net: torch.nn.Module, optimizer: Any, loss: Callable, 
 
 
 def plain_loop(recipe: dict, trained: Any) -> Comparison:
-    net, batches = _new_net(recipe), DataLoader(TensorDataset(*points(recipe["data"])), 128, shuffle=True)
-    return _trained_beside(
-        "a torch loop",
-        lambda: _epochs(recipe, net, torch.optim.Adam(net.parameters()), F.cross_entropy, batches),
-        trained,
+    net, data, training = _new_net(recipe), TensorDataset(*points(recipe["data"])), recipe["training"]
+    optimizer, batches = (
+        torch.optim.Adam(net.parameters(), training["lr"]),
+        DataLoader(data, training["batch_size"], True),
     )
+    return _trained_beside("a torch loop", lambda: _epochs(recipe, net, optimizer, F.cross_entropy, batches), trained)
 
 
 def madry(recipe: dict, trained: Any) -> Comparison:
     net, (x, y), training = _new_net(recipe), points(recipe["data"]), recipe["training"]
     model, eps = (
-        in_art(net, optimizer=torch.optim.Adam(net.parameters())),
+        in_art(net, optimizer=torch.optim.Adam(net.parameters(), training["lr"])),
         training["adversarial"]["perturbation"]["eps"],
     )
     from art.defences.trainer import AdversarialTrainerMadryPGD
 
     def train() -> torch.nn.Module:
-        trainer = AdversarialTrainerMadryPGD(model, training["epochs"], 128, eps, 2.5 * eps / 7, 7, num_random_init=1)
+        trainer = AdversarialTrainerMadryPGD(
+            model, training["epochs"], training["batch_size"], eps, 2.5 * eps / 7, 7, num_random_init=1
+        )
         with contextlib.redirect_stderr(io.StringIO()):
             trainer.fit(x.numpy(), F.one_hot(y).float().numpy())
         return net
@@ -216,7 +218,9 @@ def plain_gcn(recipe: dict, trained: Any) -> Comparison:
             torch.from_numpy(arrays[key]) for key in ("x", "y", "edge_index", "train_mask", "test_mask")
         )
     first, second = torch.nn.Linear(x.shape[1], 64), torch.nn.Linear(64, CLASSES)
-    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()])
+    for layer in (first, second):
+        torch.nn.init.xavier_uniform_(layer.weight)
+    optimizer = torch.optim.Adam([*first.parameters(), *second.parameters()], recipe["training"]["lr"])
 
     def train() -> Tensor:
         pairs = torch.cat([edges, edges.flip(0), torch.arange(len(x)).expand(2, -1)], 1).unique(dim=1)
