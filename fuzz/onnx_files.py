@@ -39,10 +39,7 @@ SMALL = 1 << 20
 FURTHER_CASES = [
     "y = RandomNormalLike(x)",
     "y = RandomUniformLike(x)",
-    # Its cases leave outputs unused, and such a file is only tried in a process apart.
-    "a, b = Split <axis = 1, num_outputs = 2> (x) y = Concat <axis = 1> (b, a)",
-    "a, b = Split <axis = 1> (x, s) y = Add(a, b)",
-    "y = ai.onnx.ml.Scaler <offset = [0.5], scale = [2.0]> (x)",
+    "a = IsNaN(x) b = Not(a) c = And(a, b) d = Or(b, c) e = Xor(c, d) y = Cast <to = 1> (e)",
 ]
 UNREACHED = set(TRANSLATIONS)
 
@@ -51,7 +48,6 @@ UNREACHED = set(TRANSLATIONS)
 def examples() -> list[bytes]:
     """ONNX's own cases, with every input but the first stored in the file."""
     head = '<ir_version: 10, opset_import: ["" : 19, "ai.onnx.ml" : 1]> g (float[n, 3] x) => (float[] y)'
-    head += " <int64[2] s = {1, 2}>"
     found = [parser.parse_model(f"{head} {{ {body} }}").SerializeToString() for body in FURTHER_CASES]
     for case in collect_testcases():
         graph, inputs = case.model.graph, case.data_sets[0][0]
@@ -222,15 +218,20 @@ def check(path: Path, data: bytes) -> None:
             pipeline.graph(shape)
 
 
+def _not_tried(*_: object) -> None:
+    raise RuntimeError
+
+
 def main() -> None:
     warnings.simplefilter("ignore")
     examples()
     with (
         tempfile.TemporaryDirectory() as name,
-        patch.multiple(limits, _MOST_VALUES=SMALL, _MOST_WORK=SMALL << 10),
+        patch.multiple(limits, _MOST_VALUES=SMALL, _MOST_WORK=SMALL << 12),
         patch.object(load, "_LARGEST_PROBE", SMALL >> 4),
         patch.object(module, "_LARGEST_PROBE", SMALL >> 4),
-        patch.object(runtime, "try_apart", side_effect=InputError),  # a process for each damaged file is too slow
+        # A process for each doubtful file is too slow. Its translation is then used unchecked.
+        patch.object(runtime, "try_apart", _not_tried),
     ):
         (folder := Path(name, "model")).mkdir()
         for weights in (folder / "w.bin", folder.with_name("w.bin")):

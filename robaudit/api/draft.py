@@ -14,6 +14,7 @@ from robaudit.data.dataset import open_source
 from robaudit.data.layout import Column
 from robaudit.data.selection import value_key
 from robaudit.data.source import Source
+from robaudit.data.trained import encoded_as, trained_table
 from robaudit.errors import InputError
 from robaudit.pipeline.card import card_of
 from robaudit.pipeline.load import load_model
@@ -27,7 +28,7 @@ from robaudit.spec.pipeline import ModelSpec
 
 Line = tuple[str, str]
 """The text, and a comment on it."""
-_LOOKED_AT, _LISTED_CLASSES = 1000, 20
+_LOOKED_AT, _LISTED_CLASSES, _LISTED_COLUMNS = 1000, 20, 1000
 _SAMPLE, _LARGE_SAMPLE, _LARGE_INPUT = 100, 20, 50_000
 _GUESSES = {
     "arrays": "a guess",
@@ -39,8 +40,9 @@ _GUESSES = {
 def draft(model_keys: dict[str, Any], path: Path, labels: str | None, written: Callable[[Any], str]) -> list[Line]:
     model_spec = load(ModelSpec, model_keys)
     model = load_model(model_spec)
-    keys = {"path": path} | data_keys(path, labels, model)
-    source = open_source(load(DataSpec, keys))
+    table = trained_table(model_spec)
+    keys = {"path": path} | data_keys(path, labels, model, table)
+    source = open_source(encoded_as(load(DataSpec, keys), table))
     if not path.is_dir() and _is_channels_last(source.read(np.arange(1))[0], model):
         keys["channels_last"] = True
         source = open_source(load(DataSpec, keys))
@@ -126,7 +128,7 @@ class _Draft:
         if path.is_dir() and not card_of(self.model).prepare:
             yield from self._prepare_lines(path)
         layout = self.source.layout
-        if categorical := [column for column in (layout.columns if layout else ()) if column.categories]:
+        if categorical := [column for column in (layout.columns if layout else ()) if column.guessed]:
             yield "  encoding: one_hot", "or ordinal; for a model that takes one row of numbers"
             yield "  categories:", "a guess: those in the table, sorted. List the model's, in its order"
             yield from ((f"    {self.written(one.name)}: {self.written(one.categories)}", "") for one in categorical)
@@ -158,7 +160,7 @@ class _Draft:
     def claim_lines(self) -> Iterator[Line]:
         yield "  - name: first", ""
         yield "    kind: robustness", ""
-        if self.source.layout:
+        if self.source.layout and len(self.source.layout.columns) <= _LISTED_COLUMNS:
             yield "    perturbation:", "what an attacker may change: these budgets are only a start"
             yield "      type: tabular", ""
             yield "      features:", "a column that is not listed stays as it is"

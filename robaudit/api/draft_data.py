@@ -8,21 +8,23 @@ from torch import nn
 
 from robaudit.data.arrays import read_arrays
 from robaudit.data.labels import LABEL_COLUMNS, from_one_hot
-from robaudit.data.table import Table, column_key, is_table, read_table
-from robaudit.data.tabular import MAX_CATEGORIES, _default_features
+from robaudit.data.table import Table, by_key, column_key, is_table, read_table
+from robaudit.data.tabular import MAX_CATEGORIES, default_features
 from robaudit.errors import InputError
+from robaudit.pipeline.card import card_of
 from robaudit.pipeline.opaque import Opaque
+from robaudit.spec.manifest import TableRecord
 
 _HELD_OUT = ("test", "val")
 _ROWS_TO_TELL = 30
 """In a shorter table, a column may well have no value twice and yet be an input."""
 
 
-def data_keys(path: Path, labels: str | None, model: nn.Module) -> dict[str, Any]:
+def data_keys(path: Path, labels: str | None, model: nn.Module, trained: TableRecord | None) -> dict[str, Any]:
     if path.is_dir():
         return _folder_keys(path, labels)
     if is_table(path):
-        return _table_keys(read_table(path), labels, model)
+        return _table_keys(read_table(path), labels, model, trained)
     if labels:
         return {"labels": Path(labels).resolve()}
     if path.suffix.lower() == ".npy":
@@ -39,10 +41,13 @@ def _folder_keys(path: Path, labels: str | None) -> dict[str, Any]:
     return {}
 
 
-def _table_keys(table: Table, label: str | None, model: nn.Module) -> dict[str, Any]:
-    inputs = model.column_names if isinstance(model, Opaque) else []
+def _table_keys(table: Table, label: str | None, model: nn.Module, trained: TableRecord | None) -> dict[str, Any]:
+    own = model.column_names if isinstance(model, Opaque) else []
+    inputs = trained.features if trained else own or list(card_of(model).features)
+    if not own and not trained and not set(map(column_key, inputs)) <= by_key(table.names).keys():
+        inputs = []  # The metadata may name each category's place in the encoded row.
     taken = set(map(column_key, inputs))
-    names = [name for name in _default_features(table, None) if not _identifies(table, name)] or table.names
+    names = [name for name in default_features(table, None) if not _identifies(table, name)] or table.names
     usual = [name for name in names if column_key(name) in LABEL_COLUMNS]
     label = table.find(label or (usual or [name for name in names if column_key(name) not in taken] or names)[-1])
     return {"label_column": label, "features": inputs or [name for name in names if name != label]}

@@ -46,7 +46,7 @@ class _Reader:
     def admit(self, rows: np.ndarray) -> None:
         for path in (self._folder / self._files[row] for row in rows):
             if path.is_file():
-                check_pixels(path)
+                check_pixels(path, self.steps)
                 with suppress(InputError):
                     hash_file(path)
         for row in rows:

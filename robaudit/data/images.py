@@ -12,7 +12,10 @@ from robaudit.errors import InputError
 from robaudit.spec.steps import Step
 from robaudit.withholding import of_record
 
-MAX_PIXELS = 100_000_000
+MAX_PIXELS, MAX_SIDE = 100_000_000, 65_535
+MAX_POINT_PIXELS = 4096 * 4096
+"""After the steps that Pillow runs. An audit keeps many copies of a point, at 12 bytes a pixel."""
+_STRIP_PIXELS = 1 << 20
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "PPM", "AVIF")
 """Pillow hands some other formats, such as EPS, to outside programs."""
 
@@ -22,24 +25,37 @@ def geometric_start(steps: Sequence[Step]) -> list[Step]:
     return list(itertools.takewhile(lambda step: step.resize or step.center_crop, steps))
 
 
-def check_pixels(path: Path) -> None:
+def check_pixels(path: Path, steps: Sequence[Step]) -> None:
     """Reads only the header."""
+    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} a side; scale it down"
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            too_large = image.width * image.height > MAX_PIXELS
+            width, height = image.size
     except Image.DecompressionBombError:
-        too_large = True
+        raise InputError(f"{of_record(path)}: {too_large}") from None
     except Exception:  # It will be found unreadable.
         return
-    if too_large:
-        raise InputError(f"{of_record(path)}: has more than the limit of {MAX_PIXELS:,} pixels; scale it down")
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+        raise InputError(f"{of_record(path)}: {too_large}")
+    for step in steps:
+        if step.resize:
+            height, width = step.resize.applied_to(height, width)
+        elif step.center_crop:
+            height, width = step.center_crop.size[0], step.center_crop.size[-1]
+    if width * height > MAX_POINT_PIXELS:
+        raise InputError(
+            f"{of_record(path)}: would be audited with more than the limit of {MAX_POINT_PIXELS:,} pixels; start "
+            "data.prepare with steps that give the model's size, like [resize: 256, center_crop: 224]"
+        )
 
 
 def read_image(path: Path, color: str, steps: Sequence[Step]) -> np.ndarray | None:
     """(channels, height, width), or None if the file is missing, cut short or no image."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
-            image = _eight_bit(ImageOps.exif_transpose(file)).convert("L" if color == "grey" else "RGB")
+            ImageOps.exif_transpose(file, in_place=True)  # It loads the pixels. Each copy may take 400 MB.
+            image, mode = _eight_bit(file), "L" if color == "grey" else "RGB"
+            image = image if image.mode == mode else image.convert(mode)
     except MemoryError:
         raise
     except Exception:  # A decoder can raise nearly anything.
@@ -52,17 +68,21 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Pillow's own conversion would clip deeper pixels at 255, and so turn the image white."""
     if image.mode not in ("I", "F") and not image.mode.startswith("I;16"):
         return image
-    values = np.asarray(image, np.float64) / (1 if image.mode == "F" else 65535)
-    if not 0 <= values.min() <= values.max() <= 1:
-        raise ValueError("its pixels have no known scale")
-    return Image.fromarray((255 * values).round().astype(np.uint8))
+    pixels, rows = np.empty((image.height, image.width), np.uint8), max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        strip = image.crop((0, top, image.width, min(top + rows, image.height)))
+        values = np.asarray(strip, np.float64) / (1 if image.mode == "F" else 65535)
+        if not 0 <= values.min() <= values.max() <= 1:
+            raise ValueError("its pixels have no known scale")
+        pixels[top : top + rows] = (255 * values).round()
+    return Image.fromarray(pixels)
 
 
 def reshaped(image: Image.Image, steps: Sequence[Step], name: str) -> Image.Image:
     for step in steps:
         if step.resize:
             height, width = step.resize.applied_to(image.height, image.width)
-            if height * width > MAX_PIXELS:
+            if max(height, image.height) * width > MAX_PIXELS:  # Pillow sets the width first.
                 raise InputError(f"{name}: resizing would give it more than {MAX_PIXELS:,} pixels; crop the file")
             image = image.resize((width, height), Image.Resampling[step.resize.interpolation.upper()])
         elif crop := step.center_crop:

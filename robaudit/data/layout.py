@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
-from robaudit.data.table import column_key
+from robaudit.data.table import by_key, column_key
 from robaudit.errors import InputError
 from robaudit.spec.manifest import TableRecord
 from robaudit.withholding import of_record
@@ -70,7 +71,14 @@ class Layout:
                 f"This table's, sorted: {of_record(json.dumps(found, ensure_ascii=False))}"
             )
 
+    def is_reordered_in(self, other: "Layout") -> bool:
+        ours, theirs = (list(map(column_key, layout.names)) for layout in (self, other))
+        return ours != theirs and sorted(ours) == sorted(theirs)
+
+    @cached_property
+    def _by_name(self) -> tuple[dict[str, Column], dict[str, list[str]]]:
+        return {column.name: column for column in self.columns}, by_key(self.names)
+
     def find(self, name: str) -> Column | None:
-        exact = (column for column in self.columns if column.name == name)
-        alike = (column for column in self.columns if column_key(column.name) == column_key(name))
-        return next(exact, None) or next(alike, None)
+        exact, alike = self._by_name
+        return exact.get(name) or exact.get(alike.get(column_key(name), [""])[0])

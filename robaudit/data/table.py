@@ -6,10 +6,11 @@ import re
 import shutil
 import tempfile
 import unicodedata
-from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +27,8 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 25_000
 MAX_LINE = 2_000_000
 """Characters. duckdb drops a line that is larger than its buffer, and says nothing."""
+_BLOCK = 500
+"""duckdb takes about 100 kB for each column of a query, however few the rows, so it gets this many at a time."""
 _SAMPLE_LINES = 100
 _DELIMITERS = "\t;|,"  # On a tie the comma loses, since it may be a decimal mark.
 _BLANK = re.compile(r'(?:[\s,;|]|"")*|```\w*\s*')
@@ -40,6 +43,13 @@ def is_table(path: Path) -> bool:
 def column_key(name: str) -> str:
     """`True Label`, `true-label` and `TRUE_LABEL` are one name."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def by_key(names: Iterable[str]) -> dict[str, list[str]]:
+    alike = defaultdict(list)
+    for name in names:
+        alike[column_key(name)].append(name)
+    return dict(alike)
 
 
 @dataclass(frozen=True)
@@ -67,9 +77,13 @@ class Table:
     def names(self) -> list[str]:
         return list(self.values)
 
+    @cached_property
+    def _by_key(self) -> dict[str, list[str]]:
+        return by_key(self.values)
+
     def find(self, name: str) -> str:
         """The column with this name, whatever its letter case."""
-        matches = [name] if name in self.values else [n for n in self.values if column_key(n) == column_key(name)]
+        matches = [name] if name in self.values else self._by_key.get(column_key(name), [])
         if len(matches) > 1:
             raise InputError(f"{self.path}: {name!r} may be {matches[0]!r} or {matches[1]!r}; write it exactly")
         if not matches:
@@ -110,12 +124,11 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
         copy, layout = Path(folder) / "table", None
         try:
             if path.suffix.lower() in (".parquet", ".pq"):
-                header = _open_parquet(db, shutil.copyfile(path, copy))
-                _check_width(path, len(header))
+                header, blocks = _open_parquet(db, path, copy)
             else:
                 layout = _find_layout(path, {column_key(name) for name in expected})
-                header = _open_text(db, path, copy, layout)
-            values, texts = _fetch(db, len(header), bool(layout and layout.delimiter == ";"))
+                header, blocks = layout.header, _open_text(path, copy, layout)
+            values, texts = _fetch(db, blocks, len(header), bool(layout and layout.delimiter == ";"))
         except UnicodeDecodeError:
             raise InputError(f'{path}: is not UTF-8 text; save it as "CSV UTF-8"') from None
         except duckdb.OutOfMemoryException:
@@ -187,22 +200,36 @@ def _header_position(rows: list[list[str]], width: int, expected: set[str]) -> i
     return next(itertools.chain((i for i in known if complete[i]), known, [complete.index(True)]))
 
 
-def _open_text(db: "DuckDBPyConnection", path: Path, copy: Path, layout: _Layout) -> list[str]:
-    with copy.open("w", encoding="utf-8", newline="\n") as file:
-        file.writelines(line for _, line in _lines(path, layout.header_line))
-    columns = ", ".join(f"'c{i}': 'VARCHAR'" for i in range(len(layout.header)))
-    db.execute(
-        f"CREATE VIEW cells AS FROM read_csv({_quoted(copy)}, auto_detect = false, header = false, comment = '', "
-        f"delim = {_quoted(layout.delimiter)}, quote = '\"', escape = '\"', columns = {{{columns}}})"
-    )
-    return layout.header
+def _open_text(path: Path, copy: Path, layout: _Layout) -> list[str]:
+    """For each block of columns, what SQL selects it from. Each has its own file, so that no cell is parsed twice."""
+    width, lines = len(layout.header), (line for _, line in _lines(path, layout.header_line))
+    blocks = {copy.with_name(f"{start}_{copy.name}"): range(start, width)[:_BLOCK] for start in range(0, width, _BLOCK)}
+    with ExitStack() as stack:
+        files = [stack.enter_context(file.open("w", encoding="utf-8", newline="\n")) for file in blocks]
+        if len(files) == 1:
+            files[0].writelines(lines)
+        else:
+            writers = [csv.writer(file, delimiter=layout.delimiter, lineterminator="\n") for file in files]
+            for cells in csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True):
+                if len(cells) < width or any(cells[width:]):
+                    raise InputError(_why_unreadable(path, layout, ValueError("its rows differ in length")))
+                for writer, block in zip(writers, blocks.values(), strict=True):
+                    writer.writerow(cells[block.start : block.stop])
+    return [
+        f"read_csv({_quoted(file)}, auto_detect = false, header = false, comment = '', quote = '\"', escape = '\"', "
+        f"delim = {_quoted(layout.delimiter)}, columns = {dict.fromkeys((f'c{i}' for i in block), 'VARCHAR')})"
+        for file, block in blocks.items()
+    ]
 
 
-def _open_parquet(db: "DuckDBPyConnection", copy: Path) -> list[str]:
-    names = db.read_parquet(str(copy)).columns
-    aliases = ", ".join(f"c{i}" for i in range(len(names)))
-    db.execute(f"CREATE VIEW cells({aliases}) AS FROM read_parquet({_quoted(copy)})")
-    return [name.strip() for name in names]
+def _open_parquet(db: "DuckDBPyConnection", path: Path, copy: Path) -> tuple[list[str], list[str]]:
+    names = db.read_parquet(str(shutil.copyfile(path, copy))).columns
+    _check_width(path, len(names))
+    listed = [f"#{i + 1} AS c{i}" for i in range(len(names))]
+    return [name.strip() for name in names], [
+        f"(SELECT {', '.join(listed[start : start + _BLOCK])} FROM read_parquet({_quoted(copy)}))"
+        for start in range(0, len(names), _BLOCK)
+    ]
 
 
 def _quoted(text: str | Path) -> str:
@@ -210,29 +237,43 @@ def _quoted(text: str | Path) -> str:
 
 
 def _fetch(
-    db: "DuckDBPyConnection", width: int, semicolons: bool
+    db: "DuckDBPyConnection", blocks: list[str], width: int, semicolons: bool
 ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
     def select(expression: str, columns: Sequence[int]) -> dict[int, np.ndarray]:
-        listed = ", ".join(f"{expression.replace('CELL', f'c{i}')} AS v{i}" for i in columns)
-        arrays = db.execute(f"SELECT {listed} FROM cells").fetchnumpy() if columns else {}
-        return {i: np.asarray(arrays[f"v{i}"]) for i in columns}
+        """Of each cell's text. The cells pass in one column, since duckdb takes milliseconds to plan a pattern."""
+        found: dict[int, np.ndarray] = {}
+        for block, group in itertools.groupby(columns, lambda i: i // _BLOCK):
+            chosen = list(group)
+            cells = f"SELECT unnest([{', '.join(f'c{i}::VARCHAR' for i in chosen)}]) AS raw FROM {blocks[block]}"
+            query = f"SELECT {expression} AS v FROM (SELECT coalesce(trim(raw), '') AS cell FROM ({cells}))"
+            rows = np.asarray(db.execute(query).fetchnumpy()["v"]).reshape(-1, len(chosen))
+            found.update(zip(chosen, rows.T.copy(), strict=True))
+        return found
 
     def not_numeric() -> list[int]:
         return [i for i, column in values.items() if np.isnan(column).any()]
 
-    text = "coalesce(trim(CELL::VARCHAR), '')"
-    thousands = f"regexp_full_match({text}, '{_THOUSANDS}')"
-    values = select("coalesce(try_cast(CELL AS DOUBLE), 'nan')", range(width))
+    def number(cell: str) -> str:
+        return f"coalesce(try_cast({cell} AS DOUBLE), 'nan')"
+
+    values: dict[int, np.ndarray] = {}
+    for block, source in enumerate(blocks):
+        columns = range(block * _BLOCK, width)[:_BLOCK]
+        listed = ", ".join(number(f"c{i}") + f" AS v{i}" for i in columns)
+        arrays = db.execute(f"SELECT {listed} FROM {source}").fetchnumpy()
+        values.update(zip(columns, map(np.asarray, arrays.values()), strict=True))
+    thousands = f"regexp_full_match(cell, '{_THOUSANDS}')"
     # 1,234 alone does not say what its comma is; 0,5 anywhere in the table does.
-    commas = select(f"bool_or(regexp_full_match({text}, '{_DECIMAL_COMMA}') AND NOT {thousands})", not_numeric())
-    if any(found[0] for found in commas.values()):
-        number = f"coalesce(try_cast(replace({text}, ',', '.') AS DOUBLE), 'nan')"
-        values = select(f"if({thousands} AND contains({text}, '.'), 'nan', {number})", range(width))
+    commas = select(f"regexp_full_match(cell, '{_DECIMAL_COMMA}') AND NOT {thousands}", not_numeric())
+    if any(found.any() for found in commas.values()):
+        with_point = number("replace(cell, ',', '.')")
+        values = select(f"if(contains(cell, '.') AND {thousands}, 'nan', {with_point})", range(width))
     elif semicolons:  # Where cells are parted like this, a column of 77.516 and 215.646 most likely groups thousands.
-        alike = f"bool_or({thousands}) AND bool_and({thousands} OR regexp_full_match({text}, '[-+]?\\d{{0,3}}'))"
-        grouped = [i for i, found in select(alike, range(width)).items() if found[0]]
-        values |= select(f"if({thousands}, 'nan', coalesce(try_cast(CELL AS DOUBLE), 'nan'))", grouped)
-    return values, select(text, not_numeric())
+        small = "regexp_full_match(cell, '[-+]?\\d{0,3}')"
+        kinds = select(f"if({thousands}, 2, {small}::TINYINT)::TINYINT", range(width))
+        grouped = [i for i, found in kinds.items() if found.all() and (found == 2).any()]
+        values |= {i: np.where(kinds[i] == 2, np.nan, values[i]) for i in grouped}
+    return values, select("cell", not_numeric())
 
 
 def _why_no_number(cell: str) -> str:
@@ -248,7 +289,7 @@ def _why_no_number(cell: str) -> str:
 
 
 def _why_unreadable(path: Path, layout: _Layout | None, error: Exception) -> str:
-    if layout and not isinstance(error, csv.Error):
+    if layout:
         line = layout.header_line
         try:
             for row, (line, cells) in enumerate(_records(path, layout)):
@@ -259,5 +300,5 @@ def _why_unreadable(path: Path, layout: _Layout | None, error: Exception) -> str
                     )
         except csv.Error:
             return f"{path}: a quote that opens after line {line} is not closed in time; close or remove it"
-    cause = re.sub(r"""["'][^"']*/table["']""", "it", str(error).splitlines()[0])
+    cause = re.sub(r"""["'][^"']*[/_]table["']""", "it", str(error).splitlines()[0])
     return f"{path}: is damaged or not a table ({of_record(cause)}); export it again as CSV or Parquet"

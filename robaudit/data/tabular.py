@@ -24,7 +24,7 @@ def table_source(spec: DataSpec, needs_labels: bool) -> Source:
     check_keys(spec, "a table", "label_column", "features", "categories", "encoding", "fill")
     table = read_table(spec.path, [*spec.features, *filter(None, [spec.label_column])])
     label = label_column(table, spec.label_column, required=needs_labels)
-    names = [table.find(name) for name in spec.features] or _default_features(table, label)
+    names = [table.find(name) for name in spec.features] or default_features(table, label)
     if not names or label in names or len(set(names)) < len(names):
         raise InputError(f"{spec.path}: needs one or more features, each once and none the labels; mend `features`")
     categories = {table.find(name): listed for name, listed in spec.categories.items()}
@@ -49,7 +49,7 @@ def table_source(spec: DataSpec, needs_labels: bool) -> Source:
     )
 
 
-def _default_features(table: Table, label: str | None) -> list[str]:
+def default_features(table: Table, label: str | None) -> list[str]:
     """pandas saves its index as a first column without a name."""
     return [name for name in table.names if name not in (label, "unnamed_0", "Unnamed: 0", "__index_level_0__")]
 
@@ -70,6 +70,10 @@ def _cells(
     """Numbers, with NaN where one is missing; or codes, and the categories that they stand for."""
     if listed is None and name not in table.texts and not isinstance(fill, str):
         return table.values[name], ()
+    if listed is None and name in table.texts and not isinstance(fill, str):
+        gaps = np.isnan(table.values[name])
+        if all(value_key(cell) in _MISSING for cell in set(table.texts[name][gaps])):  # No need to read each number.
+            return _numbers(table, name, np.zeros_like(gaps), gaps, fill), ()
     levels, level = np.unique(table.column(name), return_inverse=True)
     keys = [value_key(value) for value in levels.tolist()]
     missing = np.array([key in _MISSING for key in keys])[level]

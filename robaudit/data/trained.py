@@ -1,7 +1,9 @@
-"""A training manifest, together with the weights that it describes."""
+"""What a model was trained with: its manifest and weights, and the columns that it takes."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from robaudit.data.layout import Layout
 from robaudit.data.table import column_key, is_table
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_file
@@ -42,3 +44,31 @@ def encoded_as(spec: DataSpec, record: TableRecord | None) -> DataSpec:
     if wrong := [key for key, agreed in agrees.items() if not agreed]:
         raise InputError(f"{spec.path}: `{wrong[0]}` differs from what the model is trained with; remove that key")
     return spec.model_copy(update=dict(record))
+
+
+def with_features(spec: DataSpec, names: Sequence[str]) -> DataSpec:
+    """`names` are those in the model's file. The spec's own may call the columns otherwise, but not move them."""
+    if not names or not is_table(spec.path):
+        return spec
+    if moved := _first_moved(spec.features, names):
+        raise InputError(f"{spec.path}: `features` has {moved!r} in another place than the model; remove that key")
+    return spec if spec.features else spec.model_copy(update={"features": list(names)})
+
+
+def taken_otherwise(layout: Layout, record: TableRecord | None, names: Sequence[str]) -> str | None:
+    """A column that a model with this record, or else these names, takes in another place or encoding."""
+    if record is None:
+        return _first_moved(layout.names, names)
+    for name in record.features:
+        own = record.categories.get(name, [])
+        column = layout.find(name)
+        if column and (own != list(column.categories) or (own and column.one_hot != (record.encoding == "one_hot"))):
+            return name
+    return _first_moved(layout.names, record.features)
+
+
+def _first_moved(names: Sequence[str], others: Sequence[str]) -> str | None:
+    """Lists of different lengths cannot be compared, as when one has a name for each category of a column."""
+    known = set(map(column_key, others))
+    pairs = zip(names, others, strict=True) if len(names) == len(others) else ()
+    return next((a for a, b in pairs if column_key(a) != column_key(b) and column_key(a) in known), None)

@@ -6,14 +6,15 @@ from typing import TYPE_CHECKING, Any
 
 from robaudit.data.dataset import Dataset, check_encoded_alike
 from robaudit.data.layout import Layout
-from robaudit.data.trained import encoded_as, trained_table
-from robaudit.errors import AuditError
+from robaudit.data.trained import encoded_as, taken_otherwise, trained_table, with_features
+from robaudit.errors import AuditError, InputError
 from robaudit.execution.executor import Executor
 from robaudit.execution.store import Store
 from robaudit.result.evidence import Columns
 from robaudit.runners.gate import Gate
 from robaudit.spec.data import DataSpec
 from robaudit.spec.inputs import Inputs
+from robaudit.spec.pipeline import PipelineSpec
 
 if TYPE_CHECKING:
     from robaudit.pipeline.language import LanguageModel
@@ -69,15 +70,44 @@ class Context:
         """In memory, and refused unless every point can be read."""
         return (self.data if spec == self.spec.data else self._open(spec)).loaded()
 
-    def _open(self, spec: DataSpec) -> Dataset:
-        from robaudit.runners.points import points_for  # imports torch
+    def load_beside(self, spec: PipelineSpec) -> "Pipeline":
+        """A second pipeline for the points that have been read, such as a surrogate or a reference model."""
+        from robaudit.pipeline.load import load_pipeline
 
+        other = load_pipeline(spec, self.device)
+        if (table := vars(self).get("_first_table")) is not None:
+            if name := taken_otherwise(table.layout, trained_table(spec.model), other.card.features):
+                raise InputError(
+                    f"takes the column {name!r} in another place or encoding than the audited model; "
+                    "train it with the same `features`, `categories` and `encoding`"
+                )
+            if other.opaque:
+                other.opaque.layout = table.layout
+        return other
+
+    def _open(self, spec: DataSpec) -> Dataset:
         assert self.spec.pipeline, "the claim's check_inputs asks for a pipeline"
-        spec = encoded_as(spec, trained_table(self.spec.pipeline.model))
-        data = points_for(self.pipeline, spec, self.spec.seed, self.spec.pipeline.classes)
+        opaque = self.pipeline.opaque
+        earlier = opaque.layout if opaque and spec != self.spec.data and not spec.features else None
+        data = self._as_the_model_takes(encoded_as(spec, trained_table(self.spec.pipeline.model)))
+        # To a model that takes names no order is wrong. For any other, nothing says which table has the right one.
+        if opaque and opaque.takes_names and earlier and data.layout and earlier.is_reordered_in(data.layout):
+            data = self._as_the_model_takes(spec.model_copy(update={"features": earlier.names}))
         if data.layout:
             check_encoded_alike(vars(self).setdefault("_first_table", data), data)
         return data
+
+    def _as_the_model_takes(self, spec: DataSpec) -> Dataset:
+        from robaudit.runners.points import points_for  # imports torch
+
+        assert self.spec.pipeline
+        named = with_features(spec, self.pipeline.card.features)
+        try:
+            return points_for(self.pipeline, named, self.spec.seed, self.spec.pipeline.classes)
+        except InputError as error:
+            if named is spec:
+                raise
+            raise InputError(f"{error}. The model's metadata names the features, unless data.features does") from error
 
 
 def _on_worker(fields: dict[str, Any], fingerprint: str | None, layout: Layout | None) -> Context:

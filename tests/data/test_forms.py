@@ -29,7 +29,8 @@ def save(path, image=None, **options):
     (image or Image.fromarray(PIXELS)).save(path, **options)
 
 
-def test_every_kind_of_image_gives_its_upright_rgb_pixels(tmp_path):
+def test_every_kind_of_image_gives_its_upright_rgb_pixels(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 32)
     plain, grey = Image.fromarray(PIXELS), PIXELS[..., :1].repeat(3, 2)
     palette, turned = plain.quantize(16), Image.Exif()
     turned[0x0112] = 6
@@ -76,6 +77,15 @@ def test_a_label_file_defines_the_points_and_a_lost_file_stays_one(tmp_path):
         table.write_text(f"file,label\n{row}\n")
         with pytest.raises(InputError, match=message):
             read(tmp_path, labels=table)
+
+
+def test_a_point_s_size_is_limited_after_the_resize(tmp_path, monkeypatch):
+    save(tmp_path / "0/a.png")
+    monkeypatch.setattr(images, "MAX_POINT_PIXELS", 47)
+    for steps in ([], [{"resize": [7, 7]}], [{"clamp": [0, 9]}, {"resize": 3}]):
+        with pytest.raises(InputError, match=r"limit of 47 pixels; start data\.prepare"):
+            read(tmp_path, prepare=steps)
+    assert read(tmp_path, prepare=[{"resize": 12}, {"center_crop": 6}]).x.shape == (1, 3, 6, 6)
 
 
 def test_the_limits_are_enforced_before_anything_is_unpacked(tmp_path, monkeypatch):

@@ -2,12 +2,20 @@ import duckdb
 import numpy as np
 import pytest
 
+from robaudit.data import table as reader
 from robaudit.data.graphs import read_edges
 from robaudit.data.table import read_table
 from robaudit.errors import InputError
 
 CLEAN = "name,age,share\nAnn,31,0.25\nBo,45,0.125\nCy,27,1\n"
 GERMAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+@pytest.fixture(params=["whole", "in blocks"])
+def blocks(request, monkeypatch):
+    """A wide table takes another way to duckdb."""
+    if request.param == "in blocks":
+        monkeypatch.setattr(reader, "_BLOCK", 1)
 
 
 def read(folder, text, name="t.csv", expected=()):
@@ -36,7 +44,7 @@ def read(folder, text, name="t.csv", expected=()):
         "Survey,,\nExported,today,\n" + CLEAN,
     ],
 )
-def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
+def test_a_file_as_people_save_it_reads_like_the_clean_one(blocks, tmp_path, text):
     table = read(tmp_path, text)
     assert len(table.names) == 3
     assert table.column(table.find("name")).tolist() == ["Ann", "Bo", "Cy"]
@@ -44,7 +52,7 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
     assert table.numbers(table.find("share")).tolist() == [0.25, 0.125, 1]
 
 
-def test_text_is_kept_as_it_is(tmp_path):
+def test_text_is_kept_as_it_is(blocks, tmp_path):
     table = read(tmp_path, 'a,b\n#1,"x, ""y""\nz"\n?,\n', name="it's [a]*.csv")
     assert table.column("a").tolist() == ["#1", "?"]
     assert table.column("b").tolist() == ['x, "y"\nz', ""]
@@ -55,7 +63,7 @@ def test_an_expected_name_finds_the_header_below_lines_as_wide_as_it(tmp_path):
     assert read(tmp_path, "Model,v2\nlabel,risk\n1,0.5\n", expected=["label"]).names == ["label", "risk"]
 
 
-def test_parquet(tmp_path):
+def test_parquet(blocks, tmp_path):
     duckdb.sql("SELECT * FROM (VALUES ('a', 1.5, true), (NULL, NULL, false)) t(name, x, flag)").write_parquet(
         str(tmp_path / "t.parquet")
     )
@@ -78,13 +86,15 @@ def test_parquet(tmp_path):
         (CLEAN.replace("0.125", "n/a"), r"row 1 \(line 3\).*'n/a', which is not a number"),
         (CLEAN.replace("0.125", "12%"), "percent"),
         ("age;share\n1;1,234\n2;2,500\n", "decimal mark or group thousands"),
+        ("age;share\n1;77.516\n2;12\n", "decimal mark or group thousands"),
+        ('age,share\n1,2\n3,"4\n5,6\n', "damaged or not a table"),
         ("age;share\n1,5;1.234\n", "decimal mark or group thousands"),
         (CLEAN.replace("share", "shares"), "did you mean 'shares'"),
         ("share" + ",c" * 25_000 + "\n", "the limit"),
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_bad_table_gets_its_cause(tmp_path, text, message):
+def test_a_bad_table_gets_its_cause(blocks, tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         table = read(tmp_path, text)
         table.numbers(table.find("share"))
@@ -103,7 +113,7 @@ def test_a_file_that_is_no_parquet(tmp_path):
     ],
     ids=["long line", "open quote"],
 )
-def test_an_endless_row_is_refused_and_not_dropped(tmp_path, last, message):
+def test_an_endless_row_is_refused_and_not_dropped(blocks, tmp_path, last, message):
     (tmp_path / "t.csv").write_text("a,label\n" + "v,0\n" * 200 + last)
     with pytest.raises(InputError, match=message):
         read_table(tmp_path / "t.csv")

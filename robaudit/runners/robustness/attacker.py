@@ -9,7 +9,6 @@ from torch import Tensor
 from robaudit.attack.queries.examples import Examples
 from robaudit.attack.surrogate import Surrogate
 from robaudit.errors import InputError
-from robaudit.pipeline.load import load_pipeline
 from robaudit.pipeline.pipeline import Pipeline
 from robaudit.runners.context import Context
 from robaudit.runners.robustness.scoring import Scorer
@@ -48,7 +47,7 @@ def equip_attacker(claim: RobustnessClaim, context: Context, scorer: Scorer, pro
     if access.level == "white_box" and not by_queries:
         return None
     surrogates = tuple(
-        _surrogate(spec, f"claim {claim.name!r}, access.surrogates[{position}]", context.device, probe, scorer.classes)
+        _surrogate(spec, f"claim {claim.name!r}, access.surrogates[{position}]", context, probe, scorer.classes)
         for position, spec in enumerate(access.surrogates)
     )
     cap = claim.query_cap or _WHITE_BOX_CAPS[claim.attack.effort]
@@ -57,9 +56,9 @@ def equip_attacker(claim: RobustnessClaim, context: Context, scorer: Scorer, pro
     return Attacker(_fastest(scorer, probe[:1]), Examples(context.data), surrogates, cap, sees_scores, on_gpu)
 
 
-def _surrogate(spec: PipelineSpec, place: str, device: str, probe: Tensor, classes: int) -> Pipeline:
+def _surrogate(spec: PipelineSpec, place: str, context: Context, probe: Tensor, classes: int) -> Pipeline:
     try:
-        surrogate = load_pipeline(spec, device)
+        surrogate = context.load_beside(spec)
         own_classes = surrogate.check_fits(probe)
     except InputError as error:
         raise InputError(f"{place}: {error}") from error

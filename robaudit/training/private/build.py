@@ -8,6 +8,7 @@ from torch import Tensor
 
 from robaudit.data.dataset import Dataset, check_alike, read_dataset
 from robaudit.data.row_keys import row_keys
+from robaudit.data.trained import encoded_as
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_values
 from robaudit.pipeline.steps import prepare
@@ -42,6 +43,7 @@ def read_given(pipeline: PipelineSpec, training: Training, data: Dataset, learne
     given = _history(pipeline, data)
     if (spec := training.privacy.public_data) is None:
         return given
+    spec = encoded_as(spec, data.layout.record if data.layout else None)
     public = read_dataset(spec, learner.bounds, seed, prepare, classes=pipeline.classes, needs_labels=False)
     check_alike(data, public)
     check_apart(data, public)

@@ -5,7 +5,6 @@ import numpy as np
 from robaudit.data.row_keys import row_keys
 from robaudit.errors import InputError
 from robaudit.pipeline.fingerprint import hash_weights
-from robaudit.pipeline.load import load_pipeline
 from robaudit.result.evidence import Columns
 from robaudit.runners.context import Context
 from robaudit.runners.privacy.membership.queries import Queries
@@ -26,7 +25,7 @@ def ask_references(claim: MembershipClaim, context: Context, queries: Queries, c
         spec = {"model": reference.model, "input": own.input.model_dump()}
         spec |= {} if is_manifest(reference.model.path) else {"steps": own.steps, "output": own.output}
         try:
-            pipeline = load_pipeline(load(PipelineSpec, spec), context.device)
+            pipeline = context.load_beside(load(PipelineSpec, spec))
             outputs = pipeline.check_fits(data.x)
         except InputError as error:
             raise InputError(f"{place}: {error}") from None
