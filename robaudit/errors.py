@@ -4,9 +4,11 @@ from collections.abc import Iterable
 from typing import Self
 
 
-class InputError(Exception):
-    """A bad spec, data file, model file or command line (exit 2). The message gives place, cause and fix."""
+class ExplainedError(Exception):
+    """One whose message is written for the user."""
 
+    published: str | None = None
+    """What pages say instead, where data may have been read."""
     quoted: frozenset[str] = frozenset()
     """The parts of the message that come from the data, and so stay out of reports and pages."""
 
@@ -15,7 +17,11 @@ class InputError(Exception):
         return self
 
 
-class AuditError(Exception):
+class InputError(ExplainedError):
+    """A bad spec, data file, model file or command line (exit 2). The message gives place, cause and fix."""
+
+
+class AuditError(ExplainedError):
     """The audit itself failed (exit 4), so nothing that it found may be trusted."""
 
 

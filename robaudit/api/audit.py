@@ -9,6 +9,7 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from robaudit.api.discretion import is_public, texts_of
 from robaudit.api.job import Job, luggage, open_models
 from robaudit.errors import AuditError, InputError
 from robaudit.execution.cost import Account, accounted
@@ -30,7 +31,7 @@ from robaudit.runners.gate import Gate
 from robaudit.spec.claim import DROP, Claim
 from robaudit.spec.pipeline import ModelSpec
 from robaudit.version import __version__
-from robaudit.withholding import withholding
+from robaudit.withholding import quoted_in, withholding
 
 _AUDITED = ("pipeline", "language_model")
 log = logging.getLogger(__name__)
@@ -46,7 +47,8 @@ class Audited:
     versions: dict[str, str] = field(default_factory=dict)
     hashes: dict[str, str] = field(default_factory=dict)
     device: str | None = None
-    refusal: InputError | None = None
+    quoted: set[str] = field(default_factory=set)
+    """What the statement of a failure holds of the data."""
 
 
 def audit_claims(job: Job, deliver: Callable[[Audited], None]) -> None:
@@ -99,10 +101,9 @@ def failed(claim: Claim, error: BaseException) -> Audited:
         result.statement = "Interrupted before it was finished."
     elif isinstance(error, InputError):
         result.bad_input = True
-        return Audited(result, refusal=InputError(str(error)).quoting(error.quoted))
     else:
         result.statement = f"The audit failed: {error if isinstance(error, AuditError) else describe_failure(error)}"
-    return Audited(result)
+    return Audited(result, quoted=quoted_in(error))
 
 
 def _audit_or_fail(job: Job, claim: Claim, context: Context) -> Audited:
@@ -128,8 +129,8 @@ def _audit_claim(job: Job, claim: Claim, context: Context) -> Audited:
     runner = runner_for(claim.kind)
     if job.spec.pipeline and claim.uses_pipeline(job.spec):
         context.expect_pipeline(job.fingerprint or context.pipeline.fingerprint)  # Loading is start-up, not cost.
-    public = bool(job.spec.data and job.spec.data.public)
-    with single_threaded(), accounted() as account, withholding(claim.has_private_records(), public=public):
+    discreetly = withholding(claim.has_private_records(), public=is_public(job.spec, claim), known=texts_of(job.spec))
+    with single_threaded(), accounted() as account, discreetly:
         evidence = runner.measure(claim.model_copy(update={"require": None}), context)
         measured = _Measured(evidence, runner.summarize(claim, evidence), _circumstances(context))
     if key and account.keepable:

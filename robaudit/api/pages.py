@@ -52,19 +52,20 @@ def is_page(path: Path) -> bool:
 
 def write_pages(report: Report, folder: OutputFolder, formats: Collection[str] = PAGES.keys()) -> str:
     """Returns the Markdown, for the summary of a CI step."""
+    for name in formats:
+        folder.write_files({PAGES[name]: page_of(report, folder.path, name).encode()})
+    return page_of(report, folder.path, "markdown")
+
+
+def page_of(report: Report, folder: Path, name: str) -> str:
+    """In one of the formats. `folder` holds the evidence."""
     from robaudit.report.html.document import html
     from robaudit.report.junit import junit
     from robaudit.report.markdown import markdown
 
-    summary = markdown(report)
-    renderers = {
-        "junit": lambda: junit(report),
-        "markdown": lambda: summary,
-        "html": lambda: html(report, _pictures(report, folder.path)),
-    }
-    for name in formats:
-        folder.write_files({PAGES[name]: renderers[name]().encode()})
-    return summary
+    if name == "html":
+        return html(report, _pictures(report, folder))
+    return junit(report) if name == "junit" else markdown(report)
 
 
 def write_failure_pages(name: str, message: str, folder: OutputFolder) -> str:

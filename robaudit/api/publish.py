@@ -5,16 +5,16 @@ from pathlib import Path
 
 from robaudit.api.audit import Audited, own_versions
 from robaudit.api.baseline import Baseline
+from robaudit.api.discretion import of_claim, tell_the_rest
 from robaudit.api.job import Job
 from robaudit.api.output import OutputFolder
 from robaudit.errors import InputError
 from robaudit.execution.hashing import current_hash, hash_bytes, hash_folder, hash_values
-from robaudit.execution.inputs import parts
+from robaudit.execution.inputs import own_code, parts
 from robaudit.result.report import Report
 from robaudit.result.verdict import worst
 from robaudit.spec.audit import Spec
 from robaudit.spec.load import Source
-from robaudit.withholding import discreetly
 
 
 def hash_of_spec(source: Source) -> dict[str, str]:
@@ -28,12 +28,19 @@ def publish(
 ) -> Report:
     """Raises InputError if bad input stopped every claim."""
     spec, claims = job.spec, [audited.claim for audited in results]
+    statements = {
+        audited.claim.statement: of_claim(spec, claim, audited.claim.statement, audited.quoted)
+        for claim, audited in zip(spec.claims, results, strict=True)
+        if audited.claim.verdict == "error"
+    }
     if all(claim.bad_input for claim in claims):
-        error = InputError("\n".join(dict.fromkeys(claim.statement for claim in claims)))
-        raise error.quoting(text for one in results if one.refusal for text in one.refusal.quoted)
+        error = InputError("\n".join(statements))
+        error.published = "\n".join(statements.values())
+        raise error
+    for whole, published in statements.items():
+        tell_the_rest(whole, published)
     for audited in results:
-        if audited.refusal:
-            audited.claim.statement = discreetly(audited.refusal, log_whole=True)
+        audited.claim.statement = statements.get(audited.claim.statement, audited.claim.statement)
         if folder and (files := audited.evidence.as_files()):
             paths = audited.claim.evidence = folder.write_evidence(audited.claim.name, files)
             audited.claim.evidence_hashes = {paths[Path(name).stem]: hash_bytes(files[name]) for name in files}
@@ -48,6 +55,7 @@ def publish(
         seed=spec.seed,
         hashes=spec_hash | _shown(spec, {path: own for audited in results for path, own in audited.hashes.items()}),
         versions=own_versions() | {name: version for audited in results for name, version in audited.versions.items()},
+        source=own_code(),
         device=results[0].device or job.options.device,
     )
     if baseline:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from robaudit.api.discretion import of_run
 from robaudit.api.live import holding, name_live_inputs
 from robaudit.api.options import Location, Options
 from robaudit.api.output import LEADERBOARDS, OutputFolder, holds_results, locked
@@ -16,7 +17,6 @@ from robaudit.result.report import Report
 from robaudit.spec.audit import Spec
 from robaudit.spec.load import Source, read_source, validate
 from robaudit.spec.zoo import is_zoo
-from robaudit.withholding import discreetly
 
 if TYPE_CHECKING:
     from robaudit.api.audit import Audited
@@ -52,7 +52,8 @@ def run(
     with ExitStack() as stack:
         folder = stack.enter_context(locked(Path(out))) if out is not None else None
         if folder:
-            stack.enter_context(failure_on_pages("audit" if isinstance(spec, Mapping) else Path(spec).stem, folder))
+            name = "audit" if isinstance(spec, Mapping) else Path(spec).stem
+            stack.enter_context(failure_on_pages(name, folder, overrides))
         try:
             earlier = read_baseline(baseline)  # It may be the very report that is retired next.
         finally:
@@ -101,12 +102,13 @@ def record_failure(out: Path, message: str) -> None:
 
 
 @contextmanager
-def failure_on_pages(name: str, folder: OutputFolder) -> Iterator[None]:
+def failure_on_pages(name: str, folder: OutputFolder, overrides: Sequence[str]) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         if not folder.has_report:
-            append_step_summary(write_failure_pages(name, discreetly(error) or "Interrupted.", folder))
+            message = "Interrupted." if isinstance(error, KeyboardInterrupt) else of_run(error, overrides)
+            append_step_summary(write_failure_pages(name, message, folder))
         raise
 
 

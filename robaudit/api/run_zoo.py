@@ -10,6 +10,7 @@ from typing import Any
 
 from robaudit.api.audit import Audited
 from robaudit.api.baseline import Baseline
+from robaudit.api.discretion import of_run, tell_the_rest
 from robaudit.api.dispatch import run_jobs
 from robaudit.api.job import Job, make_job
 from robaudit.api.options import Location, Options
@@ -18,14 +19,13 @@ from robaudit.api.pages import retire_pages, write_failure_pages, write_pages
 from robaudit.api.publish import hash_of_spec, publish
 from robaudit.api.run import failure_on_pages, retire_results
 from robaudit.api.specs import Entry, plan_zoo
-from robaudit.errors import AuditError, InputError
+from robaudit.errors import ExplainedError, InputError
 from robaudit.execution.functions import describe_failure
 from robaudit.execution.trust import allowing_code
 from robaudit.report.leaderboard import leaderboard_csv, leaderboard_html, leaderboard_markdown
 from robaudit.report.step_summary import append_step_summary
 from robaudit.result.leaderboard import Leaderboard, Member
 from robaudit.spec.load import Source
-from robaudit.withholding import discreetly
 
 log = logging.getLogger(__name__)
 
@@ -52,9 +52,9 @@ def run_zoo(
         path = None if out is None else Path(out)
         folder = stack.enter_context(locked(path)) if path else None
         if folder:
-            stack.enter_context(failure_on_pages("zoo", folder))
+            stack.enter_context(failure_on_pages("zoo", folder, overrides))
         try:
-            zoo = _Zoo(plan_zoo(sources, overrides, path), path, on_member)
+            zoo = _Zoo(plan_zoo(sources, overrides, path), path, overrides, on_member)
             zoo.read_baselines(baseline)  # They may be the very reports that are retired next.
         finally:
             if folder:
@@ -72,8 +72,10 @@ def run_zoo(
 
 
 class _Zoo:
-    def __init__(self, entries: list[Entry], out: Path | None, on_member: Callable[[Member], None]) -> None:
-        self.entries, self._out, self._on_member = entries, out, on_member
+    def __init__(
+        self, entries: list[Entry], out: Path | None, overrides: Sequence[str], on_member: Callable[[Member], None]
+    ) -> None:
+        self.entries, self._out, self._overrides, self._on_member = entries, out, overrides, on_member
         self._baselines: dict[str, Baseline] = {}
         self._members: dict[str, Member] = {}
 
@@ -128,8 +130,8 @@ class _Zoo:
                 step(entry, folder)
             except Exception as error:
                 log.debug("the audit of %r failed", entry.name, exc_info=True)
-                known = isinstance(error, InputError | AuditError)
-                message = discreetly(error, log_whole=True) if known else describe_failure(error)
+                message = of_run(error, self._overrides)
+                tell_the_rest(str(error) if isinstance(error, ExplainedError) else describe_failure(error), message)
                 code = 2 if isinstance(error, InputError) else 4
                 self._members[entry.folder] = Member.failed(entry.name, entry.folder, message, code)
                 if folder:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from robaudit.api.discretion import texts_of
 from robaudit.api.output import OutputFolder, locked, safe_name
 from robaudit.api.specs import DEFAULT_OUT
 from robaudit.errors import InputError
@@ -55,7 +56,7 @@ def _train(checked: Recipe, folder: OutputFolder, device: str, threads: int) -> 
     from robaudit.pipeline.device import resolve_device
     from robaudit.training.record import train_recipe
 
-    with torch_as_at_start(), single_threaded(), withholding(checked.has_private_records()):
+    with torch_as_at_start(), single_threaded(), withholding(checked.has_private_records(), known=texts_of(checked)):
         torch.set_num_threads(threads)  # `single_threaded` gives the caller's number back.
         finished = train_recipe(checked, folder.path, resolve_device(str(device)))
     manifest = finished.manifest.model_dump_json(indent=1).encode() + b"\n"

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from robaudit.api.discretion import texts_of
 from robaudit.api.specs import plan_zoo
 from robaudit.errors import InputError
 from robaudit.execution.trust import allowing_code
@@ -85,7 +86,7 @@ def _check(spec: Spec, device: str, result: Validation) -> None:
                 cost = _cost(*estimate_properties(claim, context, sum(fit["boxes"])), "each is decided at once")
             result.findings.append(f"{claim.name}: {cost}")
         else:
-            with withholding(claim.has_private_records()):
+            with withholding(claim.has_private_records(), known=texts_of(spec)):
                 points = [(len(context.load_data(data)), data.path.name) for data in _data_of(claim, spec)]
             sizes = [f"{count:,} points of {name}" for count, name in points]
             checked = f"the pipeline takes {' and '.join(sizes)}" if sizes else "valid, and its files exist"

@@ -1,8 +1,6 @@
 """`robaudit.verify`: checks a result without trusting its author, and says what it could not check."""
 
-import os
 from dataclasses import dataclass, field
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -74,8 +72,7 @@ class _Verifier:
 
     def __post_init__(self) -> None:
         report = self.saved.report
-        folders = [Path(path).parent for path in report.hashes if Path(path).is_absolute()]
-        self.old_root = os.path.commonpath(folders) if folders else ""
+        self.old_root = report.root
         self.spec: dict[str, Any] = self._moved(report.spec)
         self.hashes = {self._moved(path): digest for path, digest in report.hashes.items()}
 
@@ -103,7 +100,7 @@ class _Verifier:
         if all(agreements.values()):
             found.checked.append("The resolved spec has its hash, and the verdict follows from those of its claims.")
         if (version := report.versions.get("robaudit")) != __version__:
-            found.on_trust.append(f"robaudit {version} wrote the report; {__version__} may word or count it otherwise.")
+            found.on_trust.append(f"robaudit {version} wrote the report; {__version__} may count it otherwise.")
 
     def check_inputs(self) -> None:
         now = {
@@ -148,13 +145,16 @@ class _Verifier:
 
     def _recount(self, claim: Claim, stated: ClaimReport, evidence: Evidence) -> None:
         found, name = self.found, stated.name
-        problems = list(islice(recount(claim, self.saved.report, stated, evidence, self.baseline), _PROBLEMS_SHOWN))
-        found.problems += [f"{name}: {problem}." for problem in problems]
+        again = recount(claim, self.saved.report, stated, evidence, self.baseline)
+        found.problems += [f"{name}: {problem}." for problem in again.problems[:_PROBLEMS_SHOWN]]
+        found.skipped += [f"{name}: {doubt}." for doubt in again.skipped]
+        found.on_trust += [f"{name}: {note}" for note in again.on_trust]
         on_word = [key for key in stated.metrics if key.endswith(DROP) and stated.baseline and not self.baseline]
-        if not problems:
+        if not again.problems:
+            words = "" if again.on_trust else ", statement"
             found.checked.append(
                 f"{name}: its {len(stated.evidence)} evidence file(s) have their hashes, and give the same "
-                f"{len(stated.metrics) - len(on_word)} metrics, statement and verdict."
+                f"{len(stated.metrics) - len(on_word)} metrics{words} and verdict."
             )
         if stated.baseline and not self.baseline:
             decides = any(check.metric.endswith(DROP) for check in stated.checks)

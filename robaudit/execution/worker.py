@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from robaudit.errors import AuditError, InputError
+from robaudit.errors import AuditError, ExplainedError
 from robaudit.execution.cost import accounted
 from robaudit.execution.functions import describe_failure
 from robaudit.execution.hashing import current_hash, recording_files
@@ -20,6 +20,7 @@ from robaudit.execution.orphans import die_with
 from robaudit.execution.stopping import CutShort, time_limit
 from robaudit.execution.streams import ignore_output_errors
 from robaudit.execution.user_code import watching_user_code
+from robaudit.withholding import quoted_in
 
 log = logging.getLogger("robaudit.worker")
 
@@ -43,11 +44,11 @@ class Worker:
                 with accounted() as account:
                     value = work(task)
             return Outcome(value, None, account, files_read)
-        except (InputError, AuditError, CutShort, KeyboardInterrupt) as error:
-            return Outcome(error=error)
+        except (ExplainedError, CutShort, KeyboardInterrupt) as error:
+            return Outcome(error=error.quoting(quoted_in(error)) if isinstance(error, ExplainedError) else error)
         except BaseException as error:
             log.debug("a task failed", exc_info=True)
-            return Outcome(error=AuditError(describe_failure(error)))
+            return Outcome(error=AuditError(describe_failure(error)).quoting(quoted_in(error)))
 
     def _load(self, digest: str) -> tuple[Callable[[Any], Any], dict[str, str]]:
         if not self._loaded or self._loaded[0] != digest:

@@ -22,6 +22,7 @@ from robaudit.pipeline.fingerprint import hash_weights
 from robaudit.pipeline.precision import full_precision
 from robaudit.pipeline.pretrained import WITHOUT_REMOTE_CODE, model_folder, quiet, read_pretrained
 from robaudit.spec.pipeline import ModelSpec
+from robaudit.withholding import before_records
 
 _SAVE = "save model and tokenizer to one folder with save_pretrained"
 Tokens = list[int]
@@ -168,6 +169,7 @@ def check_finite(best_logits: Tensor) -> None:
         raise InputError("pipeline.model: the model returns NaN or infinite logits; check its weights")
 
 
+@before_records()
 def load_language_model(spec: ModelSpec, place: str, device: str = "cpu") -> LanguageModel:
     """The model in float32 and eval mode. `place` names the spec's key in messages."""
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # One worker means one core.

@@ -23,6 +23,7 @@ from robaudit.spec.endpoint import EndpointSpec
 from robaudit.spec.manifest import is_manifest
 from robaudit.spec.pipeline import ModelSpec, PipelineSpec
 from robaudit.spec.steps import Normalize, Step
+from robaudit.withholding import before_records
 
 _NOT_ONNX = {
     ".py": "is Python code; name the function or class that builds the model, like `factory: nets.py:build`",
@@ -71,6 +72,7 @@ def _own_normalization(card: Card, spec: PipelineSpec) -> list[Step]:
     return [Step(normalize=Normalize(mean=mean, std=std))]
 
 
+@before_records()
 def load_model(spec: ModelSpec, seed: int = 0, classes: Sequence[str] = ()) -> nn.Module:
     """The model on the CPU, in eval mode. `seed` fixes the weights that a factory draws at random."""
     if spec.url:

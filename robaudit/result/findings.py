@@ -1,9 +1,11 @@
 """What the evidence shows, before any bar is applied."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import AfterValidator, BaseModel, ConfigDict
+
+from robaudit.withholding import for_report
 
 Range = tuple[float, float]
 
@@ -34,7 +36,7 @@ class Diagnostic(Record):
     code: str
     """A stable name for programs, such as `masked_gradients`."""
     level: Literal["info", "warning"] = "warning"
-    message: str
+    message: Annotated[str, AfterValidator(for_report)]
 
 
 @dataclass

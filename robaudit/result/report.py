@@ -1,6 +1,8 @@
 """The report: one versioned record of what was asked, what was found and what that means."""
 
+import os
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import Field
@@ -69,6 +71,8 @@ class Report(Record):
     hashes: dict[str, str]
     """The SHA-256 of each input file that was read, by path."""
     versions: dict[str, str]
+    source: str | None = None
+    """A hash of the source of the robaudit that wrote the report, and so chose its words."""
     device: str
 
     def asked(self, claim: ClaimReport) -> dict[str, Any]:
@@ -79,6 +83,12 @@ class Report(Record):
     def is_public(self) -> bool:
         """Whether pages may show inputs and witnesses."""
         return self.spec.get("data", {}).get("public") is True
+
+    @property
+    def root(self) -> str:
+        """The deepest folder that held all the inputs and the spec. Empty if no file was read."""
+        folders = [Path(path).parent for path in self.hashes if Path(path).is_absolute()]
+        return os.path.commonpath(folders) if folders else ""
 
     @property
     def exit_code(self) -> int:

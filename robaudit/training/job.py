@@ -22,7 +22,7 @@ from robaudit.spec.recipe import Recipe, Training
 from robaudit.training.graph_job import graph_rule
 from robaudit.training.learner import Learner
 from robaudit.training.rule import Rule
-from robaudit.withholding import withholding
+from robaudit.withholding import before_records
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def new_rule(pipeline: PipelineSpec, training: Training, data: Dataset, seed: in
     # A layer may set itself up from the first inputs that it sees, which then must not be private ones.
     sample = (torch.zeros_like(x[:2]) if training.privacy else x[:2]).to(device)
     probabilities = pipeline.output == "probabilities"
-    with withholding(False) if training.privacy else nullcontext():  # No record is in sight yet.
+    with before_records() if training.privacy else nullcontext():
         model = load_model(pipeline.model, derive_seed(seed, "weights"))
         learner = Learner(model, sample, training, pipeline.input.bounds, pipeline.steps, probabilities)
     check_class_names(pipeline.classes, learner.classes)

@@ -77,6 +77,11 @@ EDITS = {
         "metrics.attacked_accuracy.count is 28 in the report, but 27",
         "count is 28",
     ),
+    "statement": (
+        lambda: replace_in("out/report.json", "withstand any attack", "withstand any misuse"),
+        "statement is not what the spec and the evidence give",
+        "statement is not what the spec and the evidence give",
+    ),
     "status": (
         lambda: replace_in("out/linf/points.csv", "broken", "certified"),
         "points.csv: has changed",

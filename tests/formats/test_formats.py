@@ -11,12 +11,13 @@ import pytest
 from typer.testing import CliRunner
 
 import robaudit
+from robaudit.api.share import NEUTRAL_ROOT
 from robaudit.cli import app
 from robaudit.spec.audit import AnyClaim, Spec
 from robaudit.spec.load import load
 from robaudit.spec.recipe import Recipe
 from tests.conftest import ROOT
-from tests.formats.write import FORMATS, NEUTRAL_ROOT, specs_in
+from tests.formats.write import FORMATS, specs_in
 
 SPECS = [spec for folder in sorted(FORMATS.glob("[0-9]*")) for spec in specs_in(folder.resolve())]
 each_spec = pytest.mark.parametrize("spec", SPECS, ids=lambda spec: f"{spec.parent.name}/{spec.stem}")

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 
 import robaudit
+from robaudit.api.share import NEUTRAL_ROOT
 from robaudit.execution.hashing import hash_bytes, hash_values
 from robaudit.result.report import Report
 from tests.report.gallery import extraction
 
 FORMATS = Path(__file__).parent
-NEUTRAL_ROOT = "/audit"
-"""Stands in the reports for the folder in which they were written."""
 
 
 def specs_in(folder):

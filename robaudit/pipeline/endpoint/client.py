@@ -19,7 +19,7 @@ from robaudit.execution.cost import do_not_keep
 from robaudit.execution.stopping import checkpoint
 from robaudit.pipeline.extras import need
 from robaudit.spec.endpoint import EndpointSpec
-from robaudit.withholding import discreetly, of_record
+from robaudit.withholding import of_record
 
 T = TypeVar("T")
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0
@@ -90,12 +90,10 @@ class Client:
             if attempt < self._settings.retries:
                 _sleep(min(FIRST_WAIT * 2**attempt, LONGEST_WAIT))
         do_not_keep()
-        error = TransportError(
+        raise TransportError(
             f"{self._url} gave no answer in {attempt + 1} tries (the last: {cause}); check the server, "
             "and go on with --resume"
         )
-        # It goes into a diagnostic, and MLflow's complaints hold the request's rows.
-        raise TransportError(discreetly(error, log_whole=True))
 
     def _attempt(self, url: str, content: bytes | None, headers: dict[str, str], read: Callable[[Message], T]) -> T:
         _sleep(self._next_start - time.monotonic())

@@ -11,6 +11,7 @@ from robaudit.pipeline.graph.rounding import ROUNDOFF, rounding_error
 from robaudit.pipeline.graph.trace import trace
 from robaudit.pipeline.memory import raise_if_machine_failed
 from robaudit.pipeline.randomness import Generators
+from robaudit.withholding import for_report
 
 _HEAD_ROUNDOFFS = 128  # a log-probability is above -88, and its error grows with its size
 _SATURATED = -80.0
@@ -46,7 +47,7 @@ def check_graph(graph: Graph, scores: Callable[[Tensor], Tensor], model: nn.Modu
             real, again = scores(probes), scores(probes)
     except Exception as error:
         raise_if_machine_failed(error)
-        raise Unsupported(f"the model fails on a batch of random inputs: {first_line(error)}") from error
+        raise Unsupported(for_report(f"the model fails on a batch of random inputs: {first_line(error)}")) from error
     if before != generators.state() or not torch.allclose(real, again, rtol=0, atol=0, equal_nan=True):
         raise Unsupported("the model has a random layer, or keeps state from one call to the next")
     real, exact = real.double(), graph(probes.double())

@@ -25,6 +25,7 @@ from robaudit.pipeline.graph.lower import RULES, SAME_VALUES, Call
 from robaudit.pipeline.graph.ops import Unsupported, pruned
 from robaudit.pipeline.graph.products import Power
 from robaudit.pipeline.memory import raise_if_machine_failed
+from robaudit.withholding import for_report
 
 _HEADS = {"_softmax": "softmax", "_log_softmax": "log_softmax"}
 _SHAPE_ONLY = {"zeros_like", "ones_like", "full_like", "empty_like", "new_zeros", "new_ones", "new_full", "new_empty"}
@@ -67,7 +68,8 @@ def trace(function: Callable[[Tensor], Tensor], example: Tensor) -> tuple[Builde
 
 
 def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Unsupported) else f"the model could not be traced: {first_line(error)}"
+    own = isinstance(error, Unsupported)
+    return for_report(str(error) if own else f"the model could not be traced: {first_line(error)}")
 
 
 class _CircularPadding(TorchFunctionMode):
