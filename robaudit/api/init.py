@@ -12,7 +12,7 @@ from robaudit.api.validate import Validation, validate
 from robaudit.errors import InputError
 from robaudit.execution.trust import allowing_code
 from robaudit.spec.document import parse_document
-from robaudit.spec.manifest import MANIFEST, is_manifest, read_manifest
+from robaudit.spec.manifest import is_manifest, manifest_in, read_manifest
 
 _HEAD = "# Written by `robaudit init`. For an editor's completion, see `robaudit schema`.\n"
 
@@ -59,7 +59,7 @@ def init(
 def _with_weights(keys: dict[str, Any], weights: Location | None, args: Mapping[str, Any] | None) -> dict[str, Any]:
     if (weights or args) and "factory" not in keys:
         raise InputError("--weights and --arg go with a model like nets.py:build; any other is whole, so remove them")
-    file = _file(weights) if weights else None
+    file = manifest_in(Path(weights).resolve()) if weights else None
     if file and is_manifest(file):
         keys, args = {"path": file} | keys, args or read_manifest(file).pipeline.args
     elif file:
@@ -67,18 +67,12 @@ def _with_weights(keys: dict[str, Any], weights: Location | None, args: Mapping[
     return keys | ({"args": dict(args)} if args else {})
 
 
-def _file(location: Location) -> Path:
-    """The folder that `robaudit train` wrote stands for its manifest."""
-    path = Path(location).resolve()
-    return path / MANIFEST if (path / MANIFEST).is_file() else path
-
-
 def _model_keys(model: str) -> dict[str, Any]:
     file, _, function = model.removesuffix("()").rpartition(":")
     if re.match(r"https?://", model):
         return {"url": model}
     if Path(model).exists():
-        return {"path": _file(model)}
+        return {"path": manifest_in(Path(model).resolve())}
     if file and function.isidentifier():
         return {"factory": f"{Path(file).resolve() if file.endswith('.py') else file}:{function}"}
     is_file = Path(model).suffix.lower() in (".onnx", ".json", ".pt", ".pth", ".pkl", ".joblib", ".safetensors", ".py")

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 
 from robaudit.data.dataset import Dataset, open_dataset
+from robaudit.data.labels import check_class_names
 from robaudit.errors import InputError
 from robaudit.pipeline.batches import check_stands_alone
 from robaudit.pipeline.memory import in_parts
@@ -34,10 +35,7 @@ def points_for(pipeline: Pipeline, spec: DataSpec, seed: int, named_classes: Seq
                 count = _count_classes(pipeline, data := opened(color="grey"))
         if not count:
             raise InputError(f"{error}{_table_advice(data)}") from error
-    if classes and len(classes) != count:
-        raise InputError(
-            f"pipeline.classes: {len(classes)} classes are named, but the model scores {count}; name each output once"
-        )
+    check_class_names(named_classes, count, pipeline.card.classes)
     data.check_labels(count)
     if data.layout and not (pipeline.opaque and pipeline.opaque.takes_names):
         data.layout.check_listed(data.source)

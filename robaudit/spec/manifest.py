@@ -89,6 +89,11 @@ def is_manifest(path: Path | None) -> bool:
     return path is not None and path.suffix.lower() == ".json"
 
 
+def manifest_in(path: Path) -> Path:
+    """The folder that `robaudit train` wrote stands for its manifest. Any other path stays."""
+    return path / MANIFEST if all((path / name).is_file() for name in (MANIFEST, WEIGHTS)) else path
+
+
 def read_manifest(path: Path) -> Manifest:
     """The manifest as it reads. `robaudit.data.trained.read_trained` also checks it against the weights."""
     try:

@@ -2,12 +2,12 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, ValidationError, ValidationInfo, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, ValidationError, ValidationInfo, model_validator
 
 from robaudit.spec.base import FieldError, FunctionRef, Index, Name, OpenShare, Positive, SpecPath, Strict, parse_number
 from robaudit.spec.data import Category
 from robaudit.spec.endpoint import EndpointSpec, Url
-from robaudit.spec.manifest import is_manifest
+from robaudit.spec.manifest import is_manifest, manifest_in
 from robaudit.spec.nets import Architecture
 from robaudit.spec.steps import Step
 from robaudit.spec.trained import as_trained
@@ -20,9 +20,9 @@ Range = tuple[float, float] | Literal["unbounded"]
 class ModelSpec(Strict):
     """A file or folder, a hub id, an endpoint, a built-in architecture, or a function that builds a torch module."""
 
-    path: SpecPath | None = None
-    """An ONNX file, a training manifest or a Hugging Face folder; with `--allow-code`, also a pickled or TorchScript
-    model."""
+    path: Annotated[SpecPath, AfterValidator(manifest_in)] | None = None
+    """An ONNX file, a training manifest or its folder, or a Hugging Face folder; with `--allow-code`, also a
+    pickled or TorchScript model."""
     architecture: Architecture | None = None
     """A built-in net."""
     factory: FunctionRef | None = None
@@ -124,7 +124,8 @@ class PipelineSpec(Strict):
     output: Literal["auto", "probabilities", "logits"] = "auto"
     """`auto` takes the outputs for logits unless the model is seen to make probabilities of them."""
     classes: list[Category] = Field(default_factory=list)
-    """The names of the model's classes, in the order of its outputs. Default: those in the model's own files."""
+    """The names of the model's classes, in the order of its outputs. Labels may then be names, and so may any key that
+    takes a class. Default, for labels only: those in the model's own files."""
     calibrator: SpecPath | None = None
     """A file that a calibration claim wrote. It is the last step before the decision."""
     decision: DecisionSpec | None = None

@@ -387,8 +387,20 @@ def test_the_names_of_classes_go_from_a_recipe_to_the_claims_on_its_model(tmp_pa
     pipeline = {"model": net, "input": {"range": "unbounded"}, "classes": ["well", "ill"]}
     trained = robaudit.train({"pipeline": pipeline, "data": data, "training": {"epochs": 20, "lr": 0.5}}, out=tmp_path)
     claims = [spec(where={"label": "ill"})["claims"][0], {"name": "d", "kind": "calibration", "where": {"label": 0}}]
-    asked = {"pipeline": {"model": {"path": trained.path}}, "data": data, "claims": claims}
+    asked = {"pipeline": {"model": {"path": trained.path.parent}}, "data": data, "claims": claims}
     ill, well = robaudit.run(asked).claims
     assert (ill.n, ill.metrics["clean_accuracy"].count, well.n, well.metrics["accuracy"].count) == (5, 5, 9, 9)
     with pytest.raises(InputError, match="was trained with the classes"):
         robaudit.run(asked, overrides=["pipeline.classes=[ill, well]"])
+
+
+def test_classes_in_another_order_than_the_model_s_own_are_refused(people):
+    asked = tabular(people[0], "forest.pkl")
+    with pytest.raises(InputError, match="own order is high, low"):
+        robaudit.run(asked, overrides=["pipeline.classes=[low, high]"], allow_code=True)
+
+
+def test_an_eps_that_spans_the_whole_range_is_pointed_out(plain_audit):
+    model, data, found = plain_audit
+    report = robaudit.run(spec(perturbation={"norm": "linf", "eps": 8}), model=model, data=data)
+    assert "eps_spans_range" in codes(report) - found[1]

@@ -131,3 +131,15 @@ def range_warning(data: Dataset, bounds: Bounds) -> list[Diagnostic]:
             return []
     message = f"The data runs from {least:.3g} to {most:.3g} only, far inside pipeline.input.range; check the range."
     return [Diagnostic(code="range_unused", message=message)]
+
+
+def eps_warning(claim: RobustnessClaim, bounds: Bounds) -> list[Diagnostic]:
+    """An eps of 8 where 8/255 was meant allows every input, and so says nothing of the model."""
+    radii = [member.eps[0] for member in claim.sets if isinstance(member, NormBall) and member.norm == "linf"]
+    if bounds is None or max(radii, default=0) < bounds[1] - bounds[0]:
+        return []
+    message = (
+        f"An Linf eps of {max(radii):g} allows any input of pipeline.input.range. eps is in the units of that range: "
+        "on [0, 1], 8 grey levels are 8/255."
+    )
+    return [Diagnostic(code="eps_spans_range", message=message)]

@@ -93,7 +93,8 @@ def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generat
         "attacker": attacker and attacker.facts(),
         **side_facts(pipeline, scorer, data),
     }
-    notes = [*pipeline.card.notes, *fit.range_warning(data, pipeline.bounds), *(sampling.notes if sampling else ())]
+    notes = [*pipeline.card.notes, *fit.range_warning(data, pipeline.bounds), *fit.eps_warning(claim, pipeline.bounds)]
+    notes += sampling.notes if sampling else ()
     recipe = set_up, (asked, context, skip_proofs)
     return ShardWork(context, plan, sampling, generators, data, shards, facts, notes, recipe)
 

@@ -79,7 +79,7 @@ class _Stage:
     ) -> None:
         self.audit, self.pipeline, self.included, self.seed = audit, pipeline, included, seed
         bounds = pipeline.input.bounds
-        self.data: Dataset = read_dataset(audit.data, bounds, seed, prepare)
+        self.data: Dataset = read_dataset(audit.data, bounds, seed, prepare, classes=pipeline.classes)
         self.x, self.y = (torch.from_numpy(array).to(device) for array in (self.data.x, self.data.y))
         self.steps = Steps(pipeline.steps, bounds, "pipeline.steps")
         self.learner = self.learner_of(load_model(pipeline.model, derive_seed(seed, "weights")), training)
