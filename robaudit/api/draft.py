@@ -32,7 +32,7 @@ _LOOKED_AT, _LISTED_CLASSES, _LISTED_COLUMNS = 1000, 20, 1000
 _SAMPLE, _LARGE_SAMPLE, _LARGE_INPUT = 100, 20, 50_000
 _GUESSES = {
     "arrays": "a guess",
-    "label_column": "the true answers",
+    "label_column": "check that it holds the true answers",
     "features": "a guess: the model's inputs, in its order",
 }
 

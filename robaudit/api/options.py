@@ -23,6 +23,7 @@ class Options:
     time_limit: float | str | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "device", str(self.device))  # Python's callers may give a torch.device.
         if self.workers < 1:
             raise InputError(f"--workers {self.workers}: needs at least 1")
         if self.scheduler is not None and not self.scheduler.strip():

@@ -59,7 +59,7 @@ def run(
         finally:
             if folder:
                 retire_results(folder)
-        options = Options(workers, scheduler, str(device), cache, resume, gate, time_limit)
+        options = Options(workers, scheduler, device, cache, resume, gate, time_limit)
         stack.enter_context(allowing_code(allow_code))
         checked = _checked(spec, overrides, model, data)
         if folder:

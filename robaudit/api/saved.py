@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from robaudit.api.output import REPORT, OutputFolder
+from robaudit.api.output import REPORT, OutputFolder, holds_results
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_bytes
 from robaudit.result.evidence import Evidence
@@ -25,6 +25,9 @@ class Saved:
     def read(cls, location: Location) -> "Saved":
         """From an output folder, or from a report in one."""
         path = Path(location) / REPORT if Path(location).is_dir() else Path(location)
+        page = path.parent / "report.md"
+        if path.name == REPORT and not path.exists() and page.is_file() and holds_results(path.parent):
+            raise InputError(f"{path}: there is no such file, since the last run here failed; {page} says why")
         if not path.is_file():
             raise InputError(f"{path}: there is no such file; name the folder that `robaudit run` wrote for one model")
         try:
@@ -47,7 +50,8 @@ class Saved:
 
     def file(self, claim: ClaimReport, path: str) -> bytes:
         if not self.has(path):
-            raise InputError(f"{self.folder / path}: is not in the report's folder; use the folder as it was written")
+            fix = "use the folder as `robaudit run` wrote it, since a copy by `robaudit share` lacks private evidence"
+            raise InputError(f"{self.folder / path}: is not in the report's folder; {fix}")
         content = (self.folder / path).read_bytes()
         if hash_bytes(content) != claim.evidence_hashes.get(path):
             raise InputError(f"{self.folder / path}: has changed since the report was written; run the audit again")

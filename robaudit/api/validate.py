@@ -36,7 +36,7 @@ def validate(
             if isinstance(entry.spec, InputError):
                 raise entry.spec
             with allowing_code(allow_code):
-                _check(entry.spec, device, result)
+                _check(entry.spec, str(device), result)
         except InputError as error:
             result.problem = str(error)
     return results

@@ -56,8 +56,6 @@ def read_document(path: Path) -> Document:
         raise InputError(f"{path}: cannot be read ({error.strerror}); give the path of a YAML file") from None
     if len(text) > MAX_BYTES:
         raise InputError(f"{path}: is over the limit of {MAX_BYTES >> 20} MiB for a spec; is it the right file?")
-    if path.suffix.lower() not in (".yaml", ".yml", ".json") and b"\0" in text:
-        raise InputError(f"{path}: is no YAML file; `robaudit init MODEL DATA` writes a spec for a model and its data")
     return parse_document(text, str(path))
 
 
@@ -69,7 +67,8 @@ def parse_document(text: str | bytes, source: str) -> Document:
         place = _place(source, error.problem_mark)
         raise InputError(f"{place}: not valid YAML: {error.problem}; {_syntax_hint(error)}") from None
     except yaml.YAMLError:
-        raise InputError(f"{source}: is not UTF-8 text; save it as UTF-8") from None
+        fix = "save a spec as UTF-8, or write one for a model and its data with `robaudit init`"
+        raise InputError(f"{source}: is not UTF-8 text; {fix}") from None
     except (ValueError, OverflowError):  # PyYAML lets these through for an escape or a version that is out of range.
         raise InputError(f"{source}: not valid YAML; put text that has a backslash in single quotes") from None
     if root is not None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import junitparser
 import pytest
 
+from robaudit import InputError, render
 from robaudit.runners import robustness
 from tests import line
 
@@ -40,6 +41,8 @@ def assert_every_format_tells(cause, out="out"):
 def test_bad_input_replaces_an_earlier_pass_in_every_format(argument, cause):
     assert line.run(argument).exit_code == 2
     assert_every_format_tells(cause)
+    with pytest.raises(InputError, match="the last run here failed"):
+        render("out")
 
 
 @pytest.mark.parametrize(
