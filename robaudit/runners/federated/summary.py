@@ -1,16 +1,17 @@
 """Metrics from the evidence. A defence gets the figures of its worst attacker and its worst seed."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from robaudit.result.evidence import Evidence
-from robaudit.result.findings import Findings, Metric
+from robaudit.result.findings import Findings, Metric, Range
 from robaudit.runners.federated.comparison import compare
 from robaudit.runners.federated.results import Result, attacked, empty_control, read_results, unattacked
 from robaudit.runners.federated.wording import EXCLUSIONS, diagnostics, statement
 from robaudit.runners.metrics import proportion
-from robaudit.runners.worst_class import worst_class
+from robaudit.runners.worst_class import with_unseen_classes, worst_class
 from robaudit.spec.federated import FederatedClaim
 from robaudit.stats.intervals import difference_interval, interval
 
@@ -36,11 +37,11 @@ def summarize(claim: FederatedClaim, evidence: Evidence) -> Findings:
 
 def _controls(claim: FederatedClaim, results: list[Result], sizes: np.ndarray) -> dict[str, Metric]:
     base, undefended = sizes[claim.backdoor.base_class], attacked(results, None)
-    lost = next((result.unfinished for result in undefended if result.diverged), None)
+    lost = _first_unfinished(undefended)
     metrics = {"undefended_backdoor_accuracy": _worst(max, _counts(undefended, "backdoor"), base, claim, lost)}
     if claim.unattacked != "none":
         clean = [result for result in results if not result.run.attacker and result.run.defense is None]
-        lost = next((result.unfinished for result in clean if result.diverged), None)
+        lost = _first_diverged(clean)
         metrics["unattacked_backdoor_accuracy"] = _worst(max, _counts(clean, "backdoor"), base, claim, lost)
         metrics["unattacked_validation_accuracy"] = _worst(min, _counts(clean, "validation"), sizes.sum(), claim, lost)
     return metrics
@@ -54,22 +55,29 @@ def _defense(
     finished = [run for run in runs if not run.diverged]
     late = [run.accuracy["backdoor_count"][4 * run.accuracy["round"] > 3 * claim.training.rounds] for run in finished]
     flips = np.concatenate([run.rounds["flipped_share"][run.rounds["threshold"] > 0] for run in runs])
+    dropped = max(int(run.rounds["dropped"].sum()) for run in runs)
     metrics = {
         "backdoor_accuracy": _worst(max, _counts(runs, "backdoor"), base, claim, doubt),
         "peak_backdoor_accuracy": _worst(max, [count for counts in late for count in counts], base, claim, doubt),
         "validation_accuracy": _worst(min, _counts(runs, "validation"), sizes.sum(), claim, unfinished),
         "base_class_accuracy": _worst(min, _counts(runs, "base_class"), base, claim, unfinished),
-        "flipped_share": _of_training(float(flips.mean()) if flips.size else 0.0),
-        "dropped_updates": _of_training(max(int(run.rounds["dropped"].sum()) for run in runs)),
+        "flipped_share": _of_training(float(flips.mean()) if flips.size else 0.0, (0.0, 1.0), runs),
+        "dropped_updates": _of_training(dropped, (dropped, math.inf), runs),
     }
     if claim.unattacked != "none":
         metrics["accuracy_drop"] = _accuracy_drop(claim, runs, results, int(sizes.sum()))
     return metrics
 
 
-def _of_training(value: float) -> Metric:
+def _of_training(value: float, with_lost_rounds: Range, runs: list[Result]) -> Metric:
     """No test image has a part in it, so it is the same for the population."""
+    if lost := _first_diverged(runs):
+        return Metric(value=value, allowed=with_lost_rounds, allowed_in_population=with_lost_rounds, reason=lost)
     return Metric(value=value, allowed_in_population=(value, value))
+
+
+def _first_diverged(runs: list[Result]) -> str | None:
+    return _first_unfinished([run for run in runs if run.diverged])
 
 
 def _first_unfinished(runs: list[Result]) -> str | None:
@@ -100,8 +108,11 @@ def _worst_class(claim: FederatedClaim, runs: list[Result], sizes: np.ndarray) -
     correct, doubt = [run.correct for run in runs if not run.diverged], _first_unfinished(runs)
     if not correct:
         return Metric(value=None, reason=doubt)
-    metric = worst_class(np.concatenate(correct), np.tile(sizes, len(correct)), claim.confidence)
-    return metric.model_copy(update={"allowed": (0.0, metric.value), "reason": doubt}) if doubt else metric
+    seen = sizes > 0
+    metric = worst_class(np.array(correct)[:, seen].ravel(), np.tile(sizes[seen], len(correct)), claim.confidence)
+    if doubt:
+        metric = metric.model_copy(update={"allowed": (0.0, metric.value), "reason": doubt})
+    return with_unseen_classes(metric, int((~seen).sum()))
 
 
 def _accuracy_drop(claim: FederatedClaim, runs: list[Result], results: list[Result], of: int) -> Metric:
