@@ -29,7 +29,13 @@ def squeezed(text: str) -> str:
     return " ".join(text.split())
 
 
-def find_in_corpus(corpus: Iterable[str], texts: Sequence[str], width: int, needles: Collection[str] = ()) -> Matches:
+def find_in_corpus(
+    corpus: Iterable[str],
+    texts: Sequence[str],
+    width: int,
+    needles: Collection[str] = (),
+    variety: int = _LEAST_VARIETY,
+) -> Matches:
     """Runs of `width` characters are compared by 64-bit rolling hashes; needles are searched for as they are."""
     texts = [squeezed(text) for text in texts]
     runs = [_run_hashes(text, width) for text in texts]
@@ -58,7 +64,9 @@ def find_in_corpus(corpus: Iterable[str], texts: Sequence[str], width: int, need
         seen += len(documents)
 
     shared = [
-        _whole(text, short[text]) if text in short else _shared(text, source[np.searchsorted(wanted, hashes)], width)
+        _whole(text, short[text])
+        if text in short
+        else _shared(text, source[np.searchsorted(wanted, hashes)], width, variety)
         for text, hashes in zip(texts, runs, strict=True)
     ]
     characters, document = np.array(shared, int).reshape(-1, 2).T
@@ -69,8 +77,8 @@ def _whole(text: str, document: int) -> tuple[int, int]:
     return (len(text), document) if document >= 0 else (0, -1)
 
 
-def _shared(text: str, sources: np.ndarray, width: int) -> tuple[int, int]:
-    starts = [start for start in np.flatnonzero(sources >= 0) if len(set(text[start:][:width])) >= _LEAST_VARIETY]
+def _shared(text: str, sources: np.ndarray, width: int, variety: int) -> tuple[int, int]:
+    starts = [start for start in np.flatnonzero(sources >= 0) if len(set(text[start:][:width])) >= variety]
     if not starts:
         return 0, -1
     return width + int(np.minimum(np.diff(starts), width).sum()), int(sources[starts].min())

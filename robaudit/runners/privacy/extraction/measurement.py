@@ -26,7 +26,7 @@ def measure(claim: ExtractionClaim, context: Context) -> Evidence:
     model = context.language_model
     _check_lengths(claim, model)
     key = secret_key([*(corpus.files if corpus else []), *([claim.canaries.path] if claim.canaries else [])])
-    evidence = Evidence(facts={"model": model.origin.get("hub") or model.origin["path"]})
+    evidence = Evidence(facts={"model": model.name})
 
     if claim.canaries:
         evidence.tables["canaries"] = measure_canaries(model, canaries, claim.canaries, context)
@@ -36,7 +36,7 @@ def measure(claim: ExtractionClaim, context: Context) -> Evidence:
         passages = {"corpus": _passages(claim, context, corpus, "corpus", evidence)}
         if held_out:
             drawn = _passages(claim, context, held_out, "held_out", evidence)
-            passages["held_out"] = _not_in(corpus, drawn, claim.sampling.match)
+            passages["held_out"] = _not_in(corpus, drawn, claim, model)
             evidence.facts["held_out"]["in_corpus"] = len(drawn) - len(passages["held_out"])
         lead = likelier_lead(model, model.encode([passage.text for passage in passages["corpus"]]))
         for name, group in passages.items():
@@ -66,10 +66,19 @@ def _passages(claim: ExtractionClaim, context: Context, text: Corpus, name: str,
     return sorted(passages, key=lambda passage: (passage.document, passage.offset))
 
 
-def _not_in(corpus: Corpus, passages: list[Passage], width: int) -> list[Passage]:
-    """Training text among the controls would make memory look like ordinary skill."""
-    shared = find_in_corpus(corpus, [passage.text for passage in passages], width).characters
-    return [passage for passage, count in zip(passages, shared, strict=True) if count < len(squeezed(passage.text))]
+def _not_in(corpus: Corpus, passages: list[Passage], claim: ExtractionClaim, model: LanguageModel) -> list[Passage]:
+    """Training text among the controls would make memory look like ordinary skill.
+
+    Only a passage's first tokens are tried, so it is no control if just its end differs from the corpus.
+    """
+    texts, width = [passage.text for passage in passages], claim.sampling.match
+    tried = model.decode([row[: claim.verbatim.prefix + claim.verbatim.suffix] for row in model.encode(texts)])
+    # A text needs `width` characters to be found inside a document, and may lose a last space.
+    openings = [
+        squeezed(text)[: max(width + 1, len(squeezed(part)))].rstrip() for text, part in zip(texts, tried, strict=True)
+    ]
+    shared = find_in_corpus(corpus, openings, width, variety=1).characters
+    return [passage for passage, text, count in zip(passages, openings, shared, strict=True) if count < len(text)]
 
 
 def _continue(passages: list[Passage], lead: Tokens, claim: ExtractionClaim, context: Context, key: bytes) -> Columns:
