@@ -48,7 +48,7 @@ class Fault:
 def faults_in(path: Path, patterns: list[str]) -> Iterator[Fault]:
     """Of the functions and methods that match a pattern, and none that starts with `!`."""
     module, seen = ast.parse(path.read_text()), Counter[str]()
-    for name, function in _functions(module):
+    for name, function in functions(module):
         matched = [pattern for pattern in patterns if fnmatchcase(name, pattern.removeprefix("!"))]
         if not matched or any(pattern.startswith("!") for pattern in matched):
             continue
@@ -60,7 +60,7 @@ def faults_in(path: Path, patterns: list[str]) -> Iterator[Fault]:
                 yield Fault(text + f" ({seen[text]})" * (seen[text] > 1), path, module, name, node, replacement)
 
 
-def _functions(module: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
+def functions(module: ast.Module) -> Iterator[tuple[str, ast.FunctionDef]]:
     for node in module.body:
         if isinstance(node, ast.FunctionDef):
             yield node.name, node
