@@ -15,6 +15,7 @@ from robaudit.execution.cost import count_passes
 from robaudit.execution.hashing import hash_values
 from robaudit.pipeline.calibrator import CalibratorStep
 from robaudit.pipeline.card import card_of
+from robaudit.pipeline.device import eval_gradients, has_cudnn_rnn
 from robaudit.pipeline.fingerprint import hash_structure, hash_weights
 from robaudit.pipeline.graph.build import build_graph, check_graph
 from robaudit.pipeline.graph.ops import Graph, Unsupported
@@ -67,6 +68,7 @@ class Pipeline:
         self._declared_head = self._head = head
         dtypes = {parameter.dtype for parameter in model.parameters() if parameter.is_floating_point()}
         self._dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+        self._cudnn_rnn = has_cudnn_rnn(model, self.device)
         self._description = self._identify()
         self._width = 0
         self._graphs: dict[tuple[int, ...], Graph | str] = {}
@@ -117,8 +119,9 @@ class Pipeline:
         return matrix.clone()
 
     def _outputs(self, x: Tensor, edges: Tensor | None = None) -> Tensor:
-        # The copy keeps our input safe from a model that works in place.
-        return as_matrix(on_graph(self.model, self._steps(x).to(self._dtype, copy=True), edges), len(x))
+        with eval_gradients(self._cudnn_rnn):
+            # The copy keeps our input safe from a model that works in place.
+            return as_matrix(on_graph(self.model, self._steps(x).to(self._dtype, copy=True), edges), len(x))
 
     def check_fits(self, x: Tensor | NDArray[np.float32], edges: Tensor | None = None) -> int:
         """The number of classes. Raises InputError if inputs like the first of x do not fit a step or the model."""
@@ -146,6 +149,8 @@ class Pipeline:
             fix = "the data looks channels last, so set `channels_last: true` in data"
         elif len(shape) == 2:
             fix = "grey images need a channel axis, which `channels_last: true` in data adds; otherwise " + fix
+        if self.device.type == "cuda" and "cuda" in str(error).lower():
+            fix = "it does not run on a GPU; keep its tensors in parameters or buffers, or use --device cpu"
         cause = of_record(first_line(error))
         return f"pipeline.model: inputs of shape {shape}{after} do not fit the model: {cause}; {fix}"
 

@@ -14,6 +14,7 @@ import robaudit
 OWN_CODE = """
 import torch
 from torch import nn
+from robaudit.pipeline.opaque import Opaque
 
 class Around(nn.Module):
     def __init__(self, before):
@@ -33,6 +34,21 @@ def noisy():
 
 def rounding():
     return Around(lambda x: (16 * x).round() / 16)
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.GRU(6, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.rows(x[:, 0])[0][:, -1]) + x.reshape(-1, 3, 12).sum(2)
+
+class Outside(Opaque):
+    def __init__(self):
+        super().__init__("elsewhere", "outside", "logits")
+
+    def scores(self, x):
+        return x.reshape(-1, 3, 12).sum(2).numpy()
 
 def eager_attack(model, x, y, region):
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
@@ -141,6 +157,7 @@ ROBUSTNESS = {
     "branch_and_bound": robustness(LINF | {"eps": 0.12}, certify={"method": "branch_and_bound", "effort": "quick"}),
     "calibrated": robustness(LINF, around={"calibrator": "calibration/claim/irm.json"}, attack=FEW_STEPS),
     "onnx": robustness(LINF, {"path": "shapes.onnx"}, attack=FEW_STEPS),
+    "recurrent": robustness(LINF, {"factory": "own.py:Recurrent"}, attack=FEW_STEPS),
     "scores linf": limited("scores", {"norm": "linf", "eps": [0.05, 0.3]}),
     "scores l2": limited("scores", L2, 200),
     "scores patch": limited("scores", PATCH),
@@ -166,6 +183,8 @@ RECIPES = {
     "plain": recipe(precision="float32", optimizer="sgd", max_grad_norm=1) | {"validation": {"path": "test.npz"}},
     "resnet": recipe({"type": "resnet", **IMAGE, "channels": [2, 4], "blocks": 1}, augment=AUGMENT),
     "adversarial": recipe(CNN | {"dropout": 0.1}, noise={"sigma": 0.1}, adversarial={"perturbation": L2, "steps": 2}),
+    "recurrent": recipe(adversarial={"perturbation": LINF, "steps": 1}, batch_size=48)
+    | {"pipeline": pipeline({"factory": "own.py:Recurrent"})},
     "dp_sgd": private("dp_sgd", CNN | {"norm": "group", "activation": "tanh"}, **PUBLIC),
     "gep": private("gep", basis=6, **PUBLIC),
     "gradient perturbation": private("gradient_perturbation", LINEAR, **CONVEX),

@@ -28,6 +28,7 @@ DRAWS = {"rand", "randn", "randint", "randperm", "rand_like", "randn_like", "ran
 DRAWS |= {"bernoulli", "normal_", "uniform_", "bernoulli_", "exponential_", "dropout", "dropout2d"}
 PRODUCTS = {"linear", "matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "addmm", "addmm_", "baddbmm", "einsum"}
 CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d", "convolution_backward"}
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 ANY_DEVICES = {"_has_compatible_shallow_copy_type", "expand_as", "view_as", "reshape_as", "broadcast_tensors"}
 NO_HOST_SCALARS = {"cat", "stack", "index_select", "gather", "scatter", "index_add_", "index_copy_", "lerp", *PRODUCTS}
 NO_HOST_SCALARS |= {"searchsorted", "clamp", "clamp_", "addcmul", "addcmul_", "nextafter"}
@@ -90,7 +91,7 @@ class SimulatedCuda(TorchFunctionMode):
         """A float32 linear layer or convolution on more rows than this runs out of memory."""
         self.waits, self.in_tf32 = Counter(), Counter()
         """By the place in robaudit: where the host waited, and where a product was allowed to use TF32."""
-        self.calls = self.exhausted = self.widest = 0
+        self.calls = self.exhausted = self.widest = self.largest_sent = 0
         self.generators = tuple(Generator(number) for number in range(2))
 
     def start(self):
@@ -123,6 +124,8 @@ class SimulatedCuda(TorchFunctionMode):
         self._check(name, args, kwargs, tensors, places, device)
         if name == "__reduce_ex__":
             return _mark, (args[0].detach().clone(), device)
+        if name in ("div", "__truediv__") and isinstance(args[1], int | float) and not kwargs and args[1]:
+            func, args = Tensor.mul, (args[0], 1 / args[1])  # As CUDA does, at the cost of the last bit.
         if name == "register_hook":
             return func(args[0], self._as_hook(args[1], device))
         with self._drawing(device) if name in DRAWS and generator is None else self._casting():
@@ -159,6 +162,7 @@ class SimulatedCuda(TorchFunctionMode):
         if target is None:
             return moved
         self.start()
+        self.largest_sent = max(self.largest_sent, 0 if source else moved.numel())
         return _mark(moved, target)
 
     def _make(self, func, name, args, kwargs, source):
@@ -188,6 +192,8 @@ class SimulatedCuda(TorchFunctionMode):
         repeats = name == "repeat_interleave" and (len(args) == 1 or len(tensors) > 1) and "output_size" not in kwargs
         if name in READS or name in SIZED_BY_VALUES or repeats:
             self._note(self.waits)
+        if name in RECURRENT and torch.backends.cudnn.enabled and not args[-3] and args[0].requires_grad:
+            raise Refused("cudnn RNN backward can only be called in training mode")
         if name in PRODUCTS or name in CONVOLUTIONS:
             self._check_product(name, tensors[0])
 

@@ -5,6 +5,7 @@ import torch
 
 from robaudit.errors import InputError
 from robaudit.pipeline.device import resolve_device
+from robaudit.pipeline.pipeline import Pipeline
 from tests import line
 from tests.device.simulated import Refused, simulated_cuda
 
@@ -46,3 +47,12 @@ def test_a_missing_gpu_is_bad_input(built, cause, tmp_path, monkeypatch):
 def test_the_simulation_refuses_what_cuda_does(mistake):
     with simulated_cuda(), pytest.raises(Refused):
         mistake(torch.ones(3).to("cuda"))
+
+
+def test_a_model_that_cannot_run_on_a_gpu_is_told_so():
+    class OnTheHost(torch.nn.Module):
+        def forward(self, x):
+            raise NotImplementedError("Could not run 'quantized::linear' with arguments from the 'CUDA' backend")
+
+    with simulated_cuda(), pytest.raises(InputError, match=r"does not run on a GPU.*--device cpu"):
+        Pipeline(OnTheHost(), device="cuda:0").check_fits(torch.zeros(2, 3))

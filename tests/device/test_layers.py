@@ -10,10 +10,15 @@ from robaudit.attack.pgd import ascend, cosine
 from robaudit.certification.branch import branch
 from robaudit.certification.clauses import Clauses
 from robaudit.certification.prove import prove
+from robaudit.pipeline.onnx.module import Call
 from robaudit.pipeline.pipeline import Pipeline
 from robaudit.pipeline.precision import full_precision
+from robaudit.pipeline.steps import Steps
+from robaudit.spec.steps import Step
 from robaudit.threat.balls import L2, Linf
 from robaudit.threat.domain import Domain
+from robaudit.threat.projections import stretch_l2
+from robaudit.training.private.dp_sgd import clip_factors
 from tests.exact import relu_net
 from tests.pipeline.zoo import ZOO, zoo_pipeline
 from tests.training.private.test_per_record import GENERAL, ONE_PASS, ours, prepared
@@ -67,6 +72,50 @@ def test_branch_and_bound_proves_more_than_crown_and_nothing_false(gpu, build, s
         graph = Pipeline(net, device="cuda:0").graph(shape)
         proved = branch(graph, hull, clauses, 2e10, lambda points, _: points < 0).tolist()
     assert crown < least and proved == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_the_l2_projection(gpu, dtype):
+    """With coordinates that do not move or have no room, and radii from nothing to beyond the box."""
+    size, room = (torch.rand(2, 60, 30, generator=torch.manual_seed(0), dtype=dtype) - 0.2).relu()
+    size[0], room[1], eps = 0, 0, torch.arange(60, dtype=dtype).roll(2)[:, None] / 20
+    for most in (1.0, 1e18):
+        expected = (size * stretch_l2(size, room, eps, most)).minimum(room)
+        with gpu():
+            stretch = stretch_l2(*(part.to("cuda:0") for part in (size, room, eps)), most).cpu()
+        torch.testing.assert_close((size * stretch).minimum(room), expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["conv2d, groups", "conv2d, large", "prelu"])
+def test_a_record_without_a_finite_gradient_adds_nothing(gpu, name):
+    def clipped_sum(model, x, y, clean):
+        total = x.new_zeros(sum(parameter.numel() for parameter in model.parameters()))
+        with full_precision(x.device):
+            for chunk in ours(model, clean, y).chunks(x, y):
+                chunk.add_to(total, clip_factors(chunk.norms, 0.1))
+                assert chunk.matrix(range(2)).isfinite().all()
+        return total.cpu()
+
+    model, x, y = prepared(*(ONE_PASS | GENERAL)[name], records=8)
+    expected = clipped_sum(model, x[2:], y[2:], x[2:])
+    spoilt = torch.cat([x[:1] * torch.nan, x[1:2] * torch.inf, x[2:]])
+    with gpu():
+        found = clipped_sum(copy.deepcopy(model), *(part.to("cuda:0") for part in (spoilt, y, x)))
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-3)
+
+
+def test_levels_are_the_cpus_to_the_last_bit(gpu):
+    steps, x = Steps([Step.model_validate({"bit_depth": 8})], (0, 1), "steps"), torch.arange(256)[None] / 255
+    with gpu():
+        found = steps(x.to("cuda:0")).cpu()
+    assert torch.equal(found, x)
+
+
+def test_an_onnx_product_of_integers(gpu):
+    with gpu():
+        values = {"a": torch.tensor([[2**31, 1]], device="cuda:0"), "b": torch.tensor([[2**31], [1]])}
+        Call("MatMul", torch.matmul, ("a", "b"), ("c",)).run(values, torch.device("cuda:0"))
+        assert values["c"].is_cuda and values["c"].item() == 2**62 + 1
 
 
 def norms(model, x, y):

@@ -14,6 +14,7 @@ from tests.device.simulated import simulated_cuda
 
 pytestmark = pytest.mark.usefixtures("files")
 ON_MORE = ["data.path=others.npz", "data.limit=60"]
+LITTLE = 1 << 12
 
 
 def roomy_and_tight(work, most_rows):
@@ -28,7 +29,7 @@ def roomy_and_tight(work, most_rows):
 @pytest.mark.parametrize(
     ("spec", "overrides", "most_rows"),
     [
-        (ROBUSTNESS["linear"], ON_MORE, 40),
+        (ROBUSTNESS["linear"], ON_MORE, 8),
         (ROBUSTNESS["classic"], [*ON_MORE, "claims.0.certify.method=crown"], 20),
         (ROBUSTNESS["labels linf"], [*ON_MORE, "claims.0.access.queries=20"], 20),
         (ROBUSTNESS["smoothed"], ["claims.0.attack.method=none", "claims.0.perturbation.eps=0.2"], 100),
@@ -67,6 +68,28 @@ def test_a_step_in_halves_gives_the_same_weights(name, tmp_path):
     else:  # A step that is taken anew draws its directions and its noise anew.
         roomy, tight = roomy_and_tight(weights, 10)
         torch.testing.assert_close(roomy, tight, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["plain", "dp_sgd", "gradient perturbation"])
+def test_data_that_would_crowd_the_gpu_stay_on_the_host(name, tmp_path):
+    found = []
+    for free in (1 << 30, LITTLE):
+        with simulated_cuda(free) as cuda:
+            manifest = robaudit.train(RECIPES[name], out=tmp_path / str(free), device="cuda").manifest
+        found.append((load_file(tmp_path / str(free) / manifest.weights.file), manifest.validation, cuda.largest_sent))
+    (weights, validation, whole), (weights_by_batch, validation_by_batch, batch) = found
+    torch.testing.assert_close(weights_by_batch, weights, atol=1e-4, rtol=1e-3)
+    assert validation_by_batch == validation and whole == 96 * 36
+    assert batch < whole or name == "dp_sgd"  # Its public points are as many, and are on the GPU.
+
+
+def test_a_federation_sends_one_client_at_a_time():
+    found = []
+    for free in (1 << 30, LITTLE):
+        with simulated_cuda(free) as cuda:
+            metrics = robaudit.run(OTHER_CLAIMS["federated"], device="cuda").claims[0].metrics
+        found.append((metrics, cuda.largest_sent))
+    assert found[0][0] == found[1][0] and found[1][1] < found[0][1] == 96 * 36
 
 
 def test_a_batch_norm_is_never_trained_on_part_of_a_batch(tmp_path):

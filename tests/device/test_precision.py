@@ -25,6 +25,7 @@ WISHES = {
     "everywhere": lambda: setattr(BACKENDS, "fp32_precision", "tf32"),
     "mixed": lambda: [setattr(BACKENDS.cudnn, "allow_tf32", False), setattr(BACKENDS, "fp32_precision", "tf32")],
     "bfloat16": lambda: setattr(BACKENDS.mkldnn.conv, "fp32_precision", "bf16"),
+    "timed kernels": lambda: [setattr(BACKENDS.cudnn, "allow_tf32", False), setattr(BACKENDS.cudnn, "benchmark", True)],
 }
 
 
@@ -35,7 +36,7 @@ def state():
             found.append(read())
         except RuntimeError:
             found.append("disagrees with the newer setting")
-    return found
+    return [*found, BACKENDS.cudnn.benchmark, BACKENDS.cudnn.deterministic]
 
 
 @pytest.mark.parametrize("kind", SETTINGS)
@@ -46,6 +47,7 @@ def test_settings_are_full_inside_and_the_callers_afterwards(kind, wish):
     with pytest.raises(KeyError), full_precision(torch.device(kind)):
         assert {setting.fp32_precision for setting in SETTINGS[kind]} <= {"none", "ieee"}
         assert kind == "cpu" or [read() for read in OLDER] == ["highest", False, False]
+        assert kind == "cpu" or state()[-2:] == [False, True]
         raise KeyError
     assert state() == before
 

@@ -15,7 +15,7 @@ from tests.conftest import ROOT
 from tests.device.cases import LINF, OTHER_CLAIMS, PLAIN, RECIPES, ROBUSTNESS, robustness
 
 pytestmark = pytest.mark.usefixtures("files")
-DRAWN_ON_THE_DEVICE = {"adversarial", "gcn", "gat", "cagcn", "extraction", "federated"}
+DRAWN_ON_THE_DEVICE = {"adversarial", "recurrent", "gcn", "gat", "cagcn", "extraction", "federated"}
 
 
 def statuses(out):

@@ -89,9 +89,10 @@ class Rows:
         return outputs.new_zeros(count, outputs.shape[2]).index_add_(0, places, outputs.flatten(0, 1))
 
     def squared_norms(self) -> Tensor:
-        rows = self.rows.contiguous()
-        ranks = torch.searchsorted(rows.sort(1).values, rows)  # The same for each use of a row.
-        return self._by_record(ranks, rows.shape[1]).square_().sum((1, 2))
+        # Each record's distinct rows are numbered by a sort, since `unique` waits for a GPU.
+        ordered, order = self.rows.sort(1)
+        ranks = torch.empty_like(order).scatter_(1, order, ordered.diff(prepend=ordered[:, :1]).sign_().cumsum(1))
+        return self._by_record(ranks, ranks.shape[1]).square_().sum((1, 2))
 
     def weighted_sum(self, weights: Tensor) -> Tensor:
         return self._added(self.rows.flatten(), self.outputs * weights[:, None, None].to(self.outputs), self.height)
