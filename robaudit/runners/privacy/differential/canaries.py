@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from robaudit.errors import InputError
 from robaudit.pipeline.outputs import as_matrix, as_scores
+from robaudit.pipeline.precision import full_precision
 from robaudit.pipeline.steps import Steps
 
 OVERSIZE = 1000.0
@@ -91,7 +92,8 @@ def gradient_canaries(model: nn.Module, x: Tensor, y: Tensor, included: np.ndarr
                 return module.canaries.weight[1:-1, 0]
         raise InputError("audit.function: returned another model; train the one that it is given, or a copy of it")
 
-    with torch.no_grad():  # A trainer may drop a gradient that is NaN, and the canaries would then show nothing.
+    # A trainer may drop a gradient that is NaN, and the canaries would then show nothing.
+    with torch.no_grad(), full_precision(x.device):
         if not model(torch.zeros_like(x[:2])).isfinite().all():
             raise InputError(
                 "pipeline.model: gives NaN or infinity for an input of zeros, which is what it sees of a white-box "
