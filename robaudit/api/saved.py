@@ -12,6 +12,7 @@ from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_bytes
 from robaudit.result.evidence import Evidence
 from robaudit.result.report import ClaimReport, Report
+from robaudit.spec.base import briefly
 
 Location = str | os.PathLike[str]
 
@@ -37,8 +38,7 @@ class Saved:
                 f"{path}: cannot be read as UTF-8 text ({error}); use the file as it was written"
             ) from None
         except ValidationError as error:
-            first = error.errors()[0]
-            problem = ": ".join(filter(None, (".".join(map(str, first["loc"])), first["msg"])))
+            problem = briefly(error.errors()[0])
             raise InputError(f"{path}: is not a report of this robaudit ({problem}); run the audit again") from None
 
     def claim(self, name: str) -> ClaimReport | None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from robaudit.cli.exits import complain, guarded
-from robaudit.cli.run import AllowCode, Device, Overrides
+from robaudit.cli.run import AllowCode, Device, Overrides, Specs
 from robaudit.errors import InputError
 from robaudit.report.text import printable
 from robaudit.spec.document import parse_document
@@ -52,7 +52,7 @@ def _argument(text: str) -> tuple[str, Any]:
 
 
 def validate(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="YAML files, folders of them, or patterns.")],
+    specs: Specs,
     overrides: Overrides = None,
     device: Device = "cpu",
     allow_code: AllowCode = False,

@@ -12,6 +12,7 @@ from robaudit.execution.streams import ignore_output_errors
 if TYPE_CHECKING:
     from robaudit.result.leaderboard import Member
 
+Specs = Annotated[list[str], typer.Argument(metavar="SPEC...", help="YAML files, folders of them, or patterns.")]
 Out = Annotated[Path | None, typer.Option(metavar="DIR", help="Folder for the results. [default: robaudit-out/NAME]")]
 Overrides = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; repeatable.")]
 Workers = Annotated[int, typer.Option(min=1, metavar="N", help="Processes that share the work, one core each.")]
@@ -26,7 +27,7 @@ AllowCode = Annotated[bool, typer.Option("--allow-code", help="Load model files 
 
 
 def run(
-    specs: Annotated[list[str], typer.Argument(metavar="SPEC...", help="YAML files, folders of them, or patterns.")],
+    specs: Specs,
     out: Out = None,
     overrides: Overrides = None,
     workers: Workers = 1,

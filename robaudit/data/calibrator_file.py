@@ -9,7 +9,7 @@ from pydantic import Field, ValidationError, model_validator
 
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_file
-from robaudit.spec.base import Count, Index, Positive, Share, Strict
+from robaudit.spec.base import Count, Index, Positive, Share, Strict, briefly
 from robaudit.spec.calibration import Method
 from robaudit.stats.calibration.calibrator import Calibrator
 
@@ -78,6 +78,5 @@ def read_calibrator(path: Path) -> SavedCalibrator:
     try:
         return SavedCalibrator.model_validate_json(path.read_bytes())
     except ValidationError as error:
-        first = error.errors()[0]
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        cause = briefly(error.errors()[0])
         raise InputError(f"{path}: is no calibrator ({cause}); use a file that a calibration claim wrote") from None

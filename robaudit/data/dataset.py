@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import cast
@@ -14,6 +14,7 @@ from robaudit.data.folder import folder_source
 from robaudit.data.labels import class_numbers
 from robaudit.data.layout import Layout
 from robaudit.data.rows import LazyRows
+from robaudit.data.selection import matching
 from robaudit.data.source import Source
 from robaudit.data.subset import select_rows
 from robaudit.data.table import is_table
@@ -65,6 +66,9 @@ class Dataset:
         x = cast(np.ndarray, replace(held, rows=held.rows[rows])) if isinstance(held, LazyRows) else self.x[rows]
         columns = {name: column[rows] for name, column in self.columns.items()}
         return Dataset(self.source, x, self.y[rows], self.index[rows], columns, layout=self.layout, array=self.array)
+
+    def where(self, values: Mapping[str, Sequence[bool | float | str]]) -> "Dataset":
+        return self[matching(self.columns | {"label": self.y}, values, self.source)]
 
     @property
     def has_large_inputs(self) -> bool:

@@ -7,6 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from robaudit.report.tables import number_table
+from robaudit.report.wording import latency
 from robaudit.result.report import ClaimReport
 
 _WIDTH = 30
@@ -26,9 +27,7 @@ def draw_calibration(claim: ClaimReport) -> RenderableType:
 
 
 def draw_latency(claim: ClaimReport) -> RenderableType:
-    times = claim.details["latency_ms"]
-    unit = "draw" if "monte_carlo" in claim.details else "input"
-    return Text(f"One {unit} takes {times['median']:.3g} ms (the median of {times['of']}).")
+    return Text(latency(claim))
 
 
 def _diagram(claim: ClaimReport) -> Table:

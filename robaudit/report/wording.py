@@ -123,3 +123,8 @@ def _value(value: object) -> str:
 
 def _some(points: list[int], count: int) -> str:
     return ", ".join([*map(str, points[:_POINTS_NAMED]), *["..."] * (count > _POINTS_NAMED)])
+
+
+def latency(claim: ClaimReport) -> str:
+    times, unit = claim.details["latency_ms"], "draw" if "monte_carlo" in claim.details else "input"
+    return f"One {unit} takes {times['median']:.3g} ms (the median of {times['of']})."

@@ -17,6 +17,7 @@ from pydantic import (
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import ErrorDetails
 
 _LONGEST_WORD = 200
 """Of a number or a misspelt key. Matching longer text takes time that grows with its square."""
@@ -89,6 +90,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     match = closest(word, choices)
     return f"did you mean {match!r}?" if match else f"choose from {', '.join(choices)}"
+
+
+def briefly(problem: ErrorDetails) -> str:
+    """One of pydantic's errors, for a file that a program wrote: its keys, and its message."""
+    return ": ".join(filter(None, [".".join(map(str, problem["loc"])), problem["msg"]]))
 
 
 def _resolve(path: Path, info: ValidationInfo) -> Path:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, JsonValue, ValidationError, model_validator
 
 from robaudit.errors import InputError
-from robaudit.spec.base import Index, Strict
+from robaudit.spec.base import Index, Strict, briefly
 from robaudit.spec.nets import Architecture
 from robaudit.spec.steps import Step
 
@@ -109,7 +109,7 @@ def read_manifest(path: Path) -> Manifest:
         cause = "it is not UTF-8 text"
     except ValidationError as error:
         first = next((item for item in error.errors() if item["loc"] == ("robaudit_manifest",)), error.errors()[0])
-        cause = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+        cause = briefly(first)
     raise InputError(
         f"{path}: is not a training manifest ({cause}); name the manifest.json that `robaudit train` wrote"
     )

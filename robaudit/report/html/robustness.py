@@ -7,6 +7,7 @@ from robaudit.report.html.calibration import reliability
 from robaudit.report.html.charts import Axis, Series, chart, figures, split
 from robaudit.report.html.parts import records, remark, tiles, titled
 from robaudit.report.markup import Html, tag
+from robaudit.report.wording import latency
 from robaudit.result.report import ClaimReport
 from robaudit.spec.claim import DROP
 from robaudit.spec.perturbation import show_number
@@ -34,9 +35,8 @@ def draw_robustness(claim: ClaimReport) -> Iterator[Html | None]:
 def draw_side_effects(claim: ClaimReport) -> Iterator[Html | None]:
     if "calibration" in claim.details:
         yield figures(reliability({"clean inputs": claim.details["calibration"]["bins"]}))
-    if times := claim.details.get("latency_ms"):
-        unit = "draw" if "monte_carlo" in claim.details else "input"
-        yield remark(f"One {unit} takes {times['median']:.3g} ms (the median of {times['of']}).")
+    if claim.details.get("latency_ms"):
+        yield remark(latency(claim))
 
 
 def _by_eps(curve: list[dict[str, Any]]) -> Html:

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from robaudit.data.selection import matching
 from robaudit.execution.cost import do_not_keep
 from robaudit.execution.executor import single_threaded
 from robaudit.execution.functions import load_function
@@ -56,7 +55,7 @@ def set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool) -> Shard
 def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generators: Generators) -> ShardWork:
     pipeline, data = context.pipeline, context.data
     if claim.where:
-        data = data[matching(data.columns | {"label": data.y}, claim.where, data.source)]
+        data = data.where(claim.where)
     asked, claim = claim, with_positions(claim, data)
     probe = torch.from_numpy(data.probe(2 if data.has_large_inputs else 4)).to(pipeline.device)
     scorer = Scorer(pipeline, pipeline.check_fits(probe), batch_size(pipeline, probe))

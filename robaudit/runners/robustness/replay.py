@@ -8,7 +8,6 @@ from torch import Tensor
 
 from robaudit.attack.search import clear_margin
 from robaudit.data.dataset import Dataset
-from robaudit.data.selection import matching
 from robaudit.execution.seeds import derive_seed
 from robaudit.pipeline.decision import ABSTAINED, INVALID
 from robaudit.pipeline.randomness import Generators
@@ -44,7 +43,7 @@ class Replay:
 def replay(claim: RobustnessClaim, context: Context, evidence: Evidence) -> Replay:
     pipeline, data = context.pipeline, context.data
     if claim.where:
-        data = data[matching(data.columns | {"label": data.y}, claim.where, data.source)]
+        data = data.where(claim.where)
     claim = with_positions(claim, data)
     points, stored = evidence.tables["points"], evidence.arrays["witnesses"]
     broken = points["status"] == "broken"
