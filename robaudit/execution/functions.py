@@ -1,6 +1,7 @@
 """The Python functions that a spec names. A spec is trusted as a Makefile is."""
 
 import importlib
+import re
 import sys
 import sysconfig
 import traceback
@@ -14,6 +15,9 @@ from robaudit.execution.hashing import hash_file, hash_values
 from robaudit.execution.user_code import enter_folder, sources
 from robaudit.spec.base import suggest
 from robaudit.withholding import of_record
+
+_OUT_OF_MEMORY = re.compile(r"MemoryError|(out of|allocate|not enough) memory")
+"""A cause that may be told even where the message is withheld."""
 
 
 def load_function(reference: str) -> Callable[..., Any]:
@@ -47,7 +51,8 @@ def describe_failure(error: BaseException) -> str:
     ]
     place = f" at {frames[-1].filename}:{frames[-1].lineno}" if frames else ""
     message = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}{place}: {of_record(message)}"
+    known = " (the memory ran out)" if _OUT_OF_MEMORY.search(f"{type(error).__name__} {message}") else ""
+    return f"{type(error).__name__}{place}: {of_record(message)}{known}"
 
 
 def _run_file(path: Path) -> ModuleType:

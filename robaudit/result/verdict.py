@@ -51,4 +51,6 @@ def _check(name: str, require: str, metric: Metric | None, of_population: bool) 
 def in_population(metric: Metric, on_sample: Range) -> Range | None:
     if metric.allowed_in_population or not metric.interval:
         return metric.allowed_in_population
+    if any(map(math.isnan, metric.interval)):  # min and max would pass over it.
+        return None
     return min(on_sample[0], metric.interval[0]), max(on_sample[1], metric.interval[1])

@@ -46,7 +46,7 @@ def test_bad_input_replaces_an_earlier_pass_in_every_format(argument, cause):
 
 
 @pytest.mark.parametrize(
-    ("failure", "code", "cause"), [(RuntimeError("boom"), 4, "boom"), (KeyboardInterrupt, 130, "nterrupted")]
+    ("failure", "code", "cause"), [(RuntimeError("boom"), 4, "RuntimeError"), (KeyboardInterrupt, 130, "nterrupted")]
 )
 def test_so_does_a_crash_and_no_page_stands_while_the_audit_runs(monkeypatch, failure, code, cause):
     standing = []

@@ -71,3 +71,8 @@ def test_the_exit_code_is_the_first_that_applies(verdicts, code):
         for word in verdicts.split()
     ]
     assert Report.model_construct(verdict=worst(claim.verdict for claim in claims), claims=claims).exit_code == code
+
+
+@pytest.mark.parametrize("interval", [(float("nan"), 0.6), (0.4, float("nan"))])
+def test_an_interval_that_is_not_a_number_settles_nothing_for_the_population(interval):
+    assert verdict(Metric(value=0.5, interval=interval), "<= 1", "population") == "inconclusive"
