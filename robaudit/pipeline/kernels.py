@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 _WORTH_THE_CALL = 1 << 21
 """Multiply-adds. Smaller products are faster without oneDNN's fixed cost."""
 _WORTH_PACKING, _USUAL_BATCH = 1 << 13, 64
@@ -21,7 +21,7 @@ _WORTH_PACKING, _USUAL_BATCH = 1 << 13, 64
 
 def _pays(left: Tensor, right: Tensor) -> bool:
     large = left.shape[-2] * left.shape[-1] * right.shape[-1] >= _WORTH_THE_CALL
-    return _HAS_ONEDNN and large and left.is_cpu and left.dtype == right.dtype == torch.float32
+    return HAS_ONEDNN and large and left.is_cpu and left.dtype == right.dtype == torch.float32
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -57,7 +57,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def frozen_linear(weight: Tensor) -> Callable[[Tensor], Tensor]:
     """x -> x @ weight.T, with the weight laid out once. Not differentiable."""
     weight = weight.contiguous()
-    if not _HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
+    if not HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
         return partial(F.linear, weight=weight)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_BATCH)
     return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, packed, None, "none", [], "")
@@ -71,7 +71,7 @@ def frozen_convolution(
     On a small batch, laying out a large weight would take half the time.
     """
     stride, padding, dilation = settings
-    if not _HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
+    if not HAS_ONEDNN or weight.numel() < _WORTH_PACKING:
         weight = weight.to(memory_format=torch.channels_last)
         return lambda x: F.conv2d(channels_last(x), weight, bias, stride, padding, dilation, groups)
     layout, convolve = (padding, stride, dilation, groups), torch.ops.mkldnn._convolution_pointwise.default

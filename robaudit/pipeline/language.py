@@ -16,6 +16,7 @@ from torch import Tensor
 from robaudit.errors import InputError, first_line
 from robaudit.execution.cost import count_passes
 from robaudit.execution.hashing import hash_values
+from robaudit.pipeline.dense import FastDense
 from robaudit.pipeline.device import has_bfloat16
 from robaudit.pipeline.extras import need
 from robaudit.pipeline.fingerprint import hash_weights
@@ -35,6 +36,7 @@ class LanguageModel:
     origin: dict[str, str]
     """The folder, or the hub's id with the commit that was loaded."""
     _is_fast: bool = field(default=False, init=False)
+    _dense: FastDense = field(default_factory=FastDense, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker loads the same folder or commit for itself."""
@@ -91,7 +93,8 @@ class LanguageModel:
         with self._sparing(last), nullcontext() if self._is_fast else full_precision(self.device):
             use_cache = remember or past is not None
             own = tokens.to(self.device, non_blocking=True, copy=True)  # A model may write into its input.
-            output = self.net(own, cache=past, use_cache=use_cache, logits_to_keep=last)
+            with self._dense if own.is_cpu else nullcontext():
+                output = self.net(own, cache=past, use_cache=use_cache, logits_to_keep=last)
         return output.logits[:, -last:].float(), output.get("cache")
 
     @contextmanager
@@ -132,7 +135,7 @@ class LanguageModel:
             with torch.autocast(self.device.type, torch.bfloat16):
                 yield
         finally:
-            self._is_fast = False
+            self._is_fast, self._dense = False, FastDense()  # This frees the rounded weights.
             for module in faster:
                 del module.forward
 

@@ -15,6 +15,7 @@ from transformers import GPT2Config, GPT2LMHeadModel
 
 from robaudit.data.corpus import Canary
 from robaudit.errors import InputError
+from robaudit.execution.cost import metered
 from robaudit.execution.executor import Executor
 from robaudit.pipeline.language import LanguageModel
 from robaudit.result.evidence import Evidence
@@ -228,3 +229,17 @@ def test_a_rank_among_drawn_rivals_gives_a_range_for_the_whole_space():
     assert found["max_exposure"].allowed == approx(ends) and found["mean_exposure"].allowed == approx((ends + 2) / 2)
     assert found["control_exposure"].allowed[1] == approx(8) and found["controls_extracted"].value == 0
     assert (found["max_exposure"].value, found["canaries_extracted"].value) == approx((math.log2(25), 0.5))
+
+
+@pytest.mark.parametrize("memorised", [0, 7, 28])
+def test_a_look_is_skipped_where_it_would_rule_out_too_little(monkeypatch, memorised):
+    texts = [greedy(f"^ab{letter}{other}", 25) for letter in "abcd" for other in "abcdefg"]
+    rows = MODEL.encode(texts)
+    for row in rows[memorised:]:
+        row[5] = int(NET(torch.tensor([row[:5]])).logits[0, -1].argmin())
+    monkeypatch.setattr(verbatim, "safe_margin", lambda fast, exact: 2.0)  # The fast mode here errs by less.
+    with metered() as cost:
+        found = verbatim.continues_verbatim(MODEL, rows, [5] * 28, Executor(), "")
+    assert found.tolist() == [number < memorised for number in range(28)]
+    # The trial, then: one look at all; that, a second look and a whole pass for 7; two samples and 28 whole passes.
+    assert cost.forward_passes == 4 + {0: 28, 7: 28 + 7 + 7, 28: 7 + 7 + 28}[memorised]

@@ -18,6 +18,7 @@ from robaudit.spec.extraction import Verbatim
 SHORTEST_SUFFIX = 4
 _CHARACTERS_A_TOKEN = 6
 _LOOKS = (4, 16)
+_SAMPLE, _LEAST_RULED_OUT = 6, 0.25
 _SHARD = 256
 _BREAK = re.compile(r"(?<=\S)\s")
 
@@ -81,13 +82,22 @@ def _check(model: LanguageModel, cases: list[tuple[tuple[int, ...], int]]) -> np
     """Most rows go wrong within their first tokens, and only the others need a whole, exact pass."""
     rows, starts = [list(row) for row, _ in cases], [start for _, start in cases]
     left, margin = list(range(len(rows))), 0.0
+
+    def gaps(positions: list[int], look: int) -> list[np.ndarray]:
+        openings = [rows[at][: starts[at] + look] for at in positions]
+        return token_gaps(model, openings, [starts[at] for at in positions])
+
     for look in _LOOKS:
-        openings, begins = [rows[at][: starts[at] + look] for at in left], [starts[at] for at in left]
+        sample = left[:: max(1, len(left) // _SAMPLE)]
+        trial = [] if margin else gaps(sample[:TRIAL_ROWS], look)
         with model.fast_mode():
-            gaps = token_gaps(model, openings, begins)
-        margin = margin or safe_margin(gaps, token_gaps(model, openings[:TRIAL_ROWS], begins[:TRIAL_ROWS]))
-        left = [position for position, gap in zip(left, gaps, strict=True) if gap.max() <= margin]
-    exact = token_gaps(model, [rows[position] for position in left], [starts[position] for position in left])
+            found = dict(zip(sample, gaps(sample, look), strict=True))
+            margin = margin or safe_margin(found.values(), trial)
+            # Where much is memorised, a look costs more than it saves.
+            if sum(gap.max() > margin for gap in found.values()) >= _LEAST_RULED_OUT * len(sample):
+                others = [at for at in left if at not in found]
+                found.update(zip(others, gaps(others, look), strict=True))
+        left = [at for at in left if at not in found or found[at].max() <= margin]
     verbatim = np.zeros(len(rows), bool)
-    verbatim[left] = [not gap.any() for gap in exact]
+    verbatim[left] = [not gap.any() for gap in gaps(left, max(map(len, rows)))]
     return verbatim
