@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from traceback import walk_stack
 
 MODEL = "model"
-_PASSES = {"_call_impl", "_engine_run_backward"}
-"""Every call of a torch module goes through the first, and every backward pass through the second."""
+_PASSES = {"Module._call_impl", "Replica.__call__", "_engine_run_backward"}
+"""A call of a torch module, one of the attack's copy of it, and a backward pass."""
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def sampled() -> Iterator[Counter]:
             if "/robaudit/" in code.co_filename
         )
         now = time.process_time()
-        seconds[MODEL if any(code.co_name in _PASSES for code in codes) else next(own, "")] += now - last
+        seconds[MODEL if any(code.co_qualname in _PASSES for code in codes) else next(own, "")] += now - last
         last = now
 
     signal.signal(signal.SIGPROF, note)
