@@ -1,6 +1,6 @@
 """The inner attack of adversarial training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -12,13 +12,16 @@ from torch import Tensor, nn
 from robaudit.attack.convolution import Kernel, convolve
 from robaudit.attack.pgd import ascend
 from robaudit.execution.cost import count_passes
+from robaudit.pipeline.kernels import channels_last, linear
 from robaudit.spec.recipe import Adversarial
 from robaudit.threat.box import Box
 from robaudit.threat.sets import place
 from robaudit.training.learner import Learner
 
-# With more input channels than this, the stock gradient of a strided convolution is the faster one.
-_MOST_CHANNELS = 16
+# With more input channels than these, the stock gradient of a convolution is the faster one.
+_MOST_CHANNELS, _MOST_CHANNELS_UNSTRIDED = 16, 3
+
+Forward = Callable[[Tensor], Tensor]
 
 
 def worst_case(learner: Learner, spec: Adversarial, x: Tensor, y: Tensor, noise: Tensor | None, eps: float) -> Tensor:
@@ -60,25 +63,45 @@ def _step_size(spec: Adversarial) -> float:
 @contextmanager
 def _fast_input_gradients(learner: Learner) -> Iterator[None]:
     """Within the block the weights must not change, since the layers that gain from it work on prepared copies."""
-    layers: list[Any] = [module for module in learner.model.modules() if learner.channels_last and _gains(module)]
-    for layer in layers:
-        kernel = Kernel.of(layer.weight, layer.stride[0])
-        layer.forward = partial(convolve, kernel=kernel, bias=layer.bias, padding=layer.padding)
+    modules = learner.model.modules() if learner.device.type == "cpu" else ()
+    faster: dict[Any, Forward] = {layer: forward for layer in modules if (forward := _faster(layer, learner))}
+    for layer, forward in faster.items():
+        layer.forward = forward
     try:
         yield
     finally:
-        for layer in layers:
+        for layer in faster:
             del layer.forward
 
 
-def _gains(layer: nn.Module) -> bool:
+def _faster(layer: nn.Module, learner: Learner) -> Forward | None:
+    if "forward" in vars(layer):
+        return None
+    if isinstance(layer, nn.MaxPool2d) and learner.channels_last:
+        return partial(_pool, layer.forward)
+    if not isinstance(getattr(layer, "weight", None), nn.Parameter):  # A hook, such as spectral_norm, computes it anew.
+        return None
+    if type(layer) is nn.Linear and not learner.bfloat16:
+        return lambda x: (linear if x.ndim == 2 else F.linear)(x, layer.weight, layer.bias)
+    if type(layer) is nn.Conv2d and learner.channels_last and _gains(layer):
+        return partial(
+            convolve, kernel=Kernel.of(layer.weight, layer.stride[0]), bias=layer.bias, padding=layer.padding
+        )
+    return None
+
+
+def _pool(forward: Forward, x: Tensor) -> Tensor:
+    """A gradient in the other layout, as flattening gives it, would cost two copies of the larger image."""
+    pooled = forward(x)
+    if isinstance(pooled, Tensor) and pooled.ndim == 4 and pooled.requires_grad:
+        pooled.register_hook(channels_last)
+    return pooled
+
+
+def _gains(layer: nn.Conv2d) -> bool:
     return (
-        type(layer) is nn.Conv2d
-        and "forward" not in vars(layer)
-        and isinstance(layer.weight, nn.Parameter)  # Otherwise a hook, such as spectral_norm, computes it anew.
-        and layer.weight.device.type == "cpu"
-        and layer.in_channels <= _MOST_CHANNELS
-        and 1 < layer.stride[0] == layer.stride[1]
+        layer.in_channels <= (_MOST_CHANNELS if layer.stride[0] > 1 else _MOST_CHANNELS_UNSTRIDED)
+        and layer.stride[0] == layer.stride[1]
         and (layer.groups, layer.dilation, layer.padding_mode) == (1, (1, 1), "zeros")
         and not isinstance(layer.padding, str)
     )

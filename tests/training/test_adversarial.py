@@ -75,10 +75,14 @@ def test_training_drops_the_features_that_eps_can_flip():
 
 
 @pytest.mark.parametrize(("precision", "agreement"), [("float32", 0.999), ("bfloat16", 0.97)])
-def test_one_long_step_on_a_strided_net_follows_autograd(precision, agreement, monkeypatch):
+@pytest.mark.parametrize("pooled", [False, True])
+def test_one_long_step_follows_autograd(pooled, precision, agreement, monkeypatch):
     monkeypatch.setattr(Ball, "sample", lambda region, generator: region.x)
     torch.manual_seed(0)
     layers = nn.Conv2d(2, 4, 4, 2, 1), nn.Tanh(), nn.Conv2d(4, 4, 3, 2), nn.Flatten(), nn.Linear(8, 2)
+    if pooled:
+        dense = nn.Linear(160, 300), nn.ELU(inplace=True), nn.Linear(300, 2)
+        layers = nn.Conv2d(2, 8, 3, padding=1), nn.MaxPool2d(2), nn.ELU(inplace=True), nn.Flatten(), *dense
     model, x, y = nn.Sequential(*layers), torch.rand(50, 2, 9, 10, requires_grad=True), ROWS % 2
     (gradient,) = torch.autograd.grad(F.cross_entropy(model(x), y), x)
     attack = {"perturbation": {"norm": "linf", "eps": 0.1}, "steps": 1}
