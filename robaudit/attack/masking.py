@@ -91,7 +91,7 @@ def gradient_fault(search: Search, surrogate: Softened) -> str | None:
 
 
 @torch.no_grad()
-def _gaps(search: Search, surrogate: Surrogate, x: Tensor, points: Tensor) -> Tensor:
+def _gaps(search: Search, surrogate: Softened, x: Tensor, points: Tensor) -> Tensor:
     return search.nearest_gap(torch.cat([surrogate(part) for part in x.split(search.batch)]), points)
 
 
