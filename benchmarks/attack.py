@@ -87,7 +87,7 @@ def reference(folder: Path) -> list[dict]:
 def unseen(folder: Path) -> list[dict]:
     nets = ROOT / "benchmarks" / "results" / "unseen"
     return [
-        compare(f"{net}, {norm}", *unseen_nets.trained(net, nets, 40 if net == "deep" else 100), norm, eps)
+        compare(f"{net}, {norm}", *unseen_nets.trained(net, nets, 100), norm, eps)
         for net, norm, eps in unseen_nets.CASES
     ]
 
