@@ -15,7 +15,7 @@ from robaudit.pipeline.randomness import Generators, find_randomness
 from robaudit.pipeline.steps import prepare
 from robaudit.spec.data import DataSpec
 
-_PROBED = 64
+_PROBED = 32
 
 
 def points_for(pipeline: Pipeline, spec: DataSpec, seed: int, named_classes: Sequence[str]) -> Dataset:
