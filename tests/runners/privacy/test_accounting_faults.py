@@ -167,11 +167,11 @@ RECORD = {"private": True, "mechanisms": [gaussian(12)], "earlier": [], "records
 RECORD |= {"adjacency": "replace_one", "records_per_unit": 2}
 
 
-def metrics_of(record=RECORD, trained=True, **keys):
+def metrics_of(record=RECORD, trained=True, scores=(0, 1), **keys):
     claim = {"name": "dp", "kind": "differential_privacy", "delta": DELTA, "manifest": "manifest.json"}
     claim = DifferentialPrivacyClaim.model_validate(claim | keys)
     releases = gather(claim, Run(origin="manifest", record=record, weights="sha256:0") if trained else None)
-    evidence = Evidence(tables={"canaries": {}}, facts={"releases": releases.model_dump(mode="json")})
+    evidence = Evidence(tables={"canaries": {"score": scores}}, facts={"releases": releases.model_dump(mode="json")})
     return findings.summarize(claim, evidence).metrics
 
 
@@ -215,7 +215,9 @@ def test_a_run_that_is_not_private_has_no_finite_epsilon(record):
 @pytest.mark.parametrize("shown", [0.5, 9])
 def test_canaries_that_show_more_than_was_accounted_void_every_upper_bound(monkeypatch, shown):
     monkeypatch.setattr(findings, "_canary_bound", lambda *_: CanaryBound(shown, 90, 100, 10))
-    metrics = metrics_of(audit={"recipe": "recipe.yaml", "data": {"path": "stand_in.npz", "public": True}})
+    audit = {"recipe": "recipe.yaml", "data": {"path": "stand_in.npz", "public": True}}
+    metrics = metrics_of(audit=audit)
     least, most = (epsilon_of(1 / 3),) * 2 if shown < 1 else (shown, math.inf)
     assert metrics["epsilon"].allowed == pytest.approx((least, most)) and metrics["epsilon_rdp"].allowed[1] >= most
     assert metrics["epsilon_lower_bound"].allowed == pytest.approx((shown, most))
+    assert metrics_of(audit=audit, scores=(0, math.nan))["epsilon"].allowed == pytest.approx((least, math.inf))

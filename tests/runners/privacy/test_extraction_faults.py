@@ -3,7 +3,7 @@
 import itertools
 import json
 import math
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -85,7 +85,12 @@ def test_token_losses_and_the_likelier_way_to_begin():
     assert safe_margin([np.ones(2)], [np.ones(2)]) == 1
 
 
-def test_a_passage_is_verbatim_just_if_greedy_decoding_gives_it(monkeypatch):
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_passage_is_verbatim_just_if_greedy_decoding_gives_it(monkeypatch, exact):
+    """Only an exact fast mode rules rows out."""
+    if exact:
+        monkeypatch.setattr(LanguageModel, "fast_mode", lambda _: nullcontext())
+    monkeypatch.setattr(verbatim, "_SAMPLE", 2)
     monkeypatch.setattr(verbatim, "_SHARD", 4)
     wrong = [RECITED[:at] + "-a"[RECITED[at] == "-"] + RECITED[at + 1 :] for at in (12, 20, 31)]
     texts = [f"^{text}" for text in (RECITED, *wrong, RECITED, RECITED[:14], RECITED)]
