@@ -24,7 +24,8 @@ def changed_figures(stated: str, found: str) -> list[tuple[str, str]]:
     for clause in _CLAUSE_END.split(stated):
         candidates = (zip(_FIGURE.findall(clause), one, strict=False) for one in by_words[_FIGURE.sub("#", clause)])
         unequal = [[pair for pair in pairs if not (_rounds(*pair) or _rounds(*pair[::-1]))] for pairs in candidates]
-        changed += min(unequal, key=len, default=[])
+        if unequal:
+            changed += sorted(unequal, key=len)[0]
     return changed
 
 

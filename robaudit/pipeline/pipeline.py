@@ -218,7 +218,7 @@ class Pipeline:
         return dict(self._description)
 
     def _identify(self) -> dict[str, Any]:
-        parts = {
+        parts: dict[str, Any] = {
             "graph": hash_structure(self.model),
             "weights": hash_weights(self.model),
             "range": "unbounded" if self.bounds is None else [float(end) for end in self.bounds],
