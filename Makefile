@@ -3,7 +3,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 BENCHMARKS ?= attack traps certify branching vnn queries scale smoothing training calibration graphs membership extraction \
 	private_training private_methods private_audit federated federated_speed \
-	hub_models tables large_folder first_audit zoo everything
+	hub_models tables large_folder wide_table first_audit zoo everything
 
 .PHONY: setup demo test lint mutants bench
 

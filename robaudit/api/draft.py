@@ -176,7 +176,7 @@ class _Draft:
         if self.top and self.is_images:
             return "2/255" if self.top == 1 else "2"
         assert self.seen is not None
-        return f"{0.01 if self.top else float(self.seen.std()) / 20 or 0.01:.1g}"
+        return f"{0.01 if self.top else float(np.nanstd(self.seen)) / 20 or 0.01:.1g}"
 
     @cached_property
     def _ends(self) -> dict[str, list[int]]:

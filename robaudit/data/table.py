@@ -239,13 +239,13 @@ def _quoted(text: str | Path) -> str:
 def _fetch(
     db: "DuckDBPyConnection", blocks: list[str], width: int, semicolons: bool
 ) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
-    def select(expression: str, columns: Sequence[int]) -> dict[int, np.ndarray]:
-        """Of each cell's text. The cells pass in one column, since duckdb takes milliseconds to plan a pattern."""
+    def select(expression: str, columns: Sequence[int], cell: str = "CELL::VARCHAR") -> dict[int, np.ndarray]:
+        """The cells pass in one column: duckdb takes milliseconds to plan a pattern, and 40 kB to hand an array out."""
         found: dict[int, np.ndarray] = {}
         for block, group in itertools.groupby(columns, lambda i: i // _BLOCK):
             chosen = list(group)
-            cells = f"SELECT unnest([{', '.join(f'c{i}::VARCHAR' for i in chosen)}]) AS raw FROM {blocks[block]}"
-            query = f"SELECT {expression} AS v FROM (SELECT coalesce(trim(raw), '') AS cell FROM ({cells}))"
+            listed = ", ".join(cell.replace("CELL", f"c{i}") for i in chosen)
+            query = f"SELECT {expression} AS v FROM (SELECT unnest([{listed}]) AS raw FROM {blocks[block]})"
             rows = np.asarray(db.execute(query).fetchnumpy()["v"]).reshape(-1, len(chosen))
             found.update(zip(chosen, rows.T.copy(), strict=True))
         return found
@@ -256,24 +256,20 @@ def _fetch(
     def number(cell: str) -> str:
         return f"coalesce(try_cast({cell} AS DOUBLE), 'nan')"
 
-    values: dict[int, np.ndarray] = {}
-    for block, source in enumerate(blocks):
-        columns = range(block * _BLOCK, width)[:_BLOCK]
-        listed = ", ".join(number(f"c{i}") + f" AS v{i}" for i in columns)
-        arrays = db.execute(f"SELECT {listed} FROM {source}").fetchnumpy()
-        values.update(zip(columns, map(np.asarray, arrays.values()), strict=True))
-    thousands = f"regexp_full_match(cell, '{_THOUSANDS}')"
+    text = "coalesce(trim(raw), '')"
+    thousands = f"regexp_full_match({text}, '{_THOUSANDS}')"
+    values = select("raw", range(width), number("CELL"))
     # 1,234 alone does not say what its comma is; 0,5 anywhere in the table does.
-    commas = select(f"regexp_full_match(cell, '{_DECIMAL_COMMA}') AND NOT {thousands}", not_numeric())
+    commas = select(f"regexp_full_match({text}, '{_DECIMAL_COMMA}') AND NOT {thousands}", not_numeric())
     if any(found.any() for found in commas.values()):
-        with_point = number("replace(cell, ',', '.')")
-        values = select(f"if(contains(cell, '.') AND {thousands}, 'nan', {with_point})", range(width))
+        with_point = number(f"replace({text}, ',', '.')")
+        values = select(f"if(contains({text}, '.') AND {thousands}, 'nan', {with_point})", range(width))
     elif semicolons:  # Where cells are parted like this, a column of 77.516 and 215.646 most likely groups thousands.
-        small = "regexp_full_match(cell, '[-+]?\\d{0,3}')"
+        small = f"regexp_full_match({text}, '[-+]?\\d{{0,3}}')"
         kinds = select(f"if({thousands}, 2, {small}::TINYINT)::TINYINT", range(width))
         grouped = [i for i, found in kinds.items() if found.all() and (found == 2).any()]
         values |= {i: np.where(kinds[i] == 2, np.nan, values[i]) for i in grouped}
-    return values, select("cell", not_numeric())
+    return values, select(text, not_numeric())
 
 
 def _why_no_number(cell: str) -> str:
