@@ -29,6 +29,8 @@ _replicas: WeakKeyDictionary[Graph, "Replica | None"] = WeakKeyDictionary()
 
 def faithful_replica(graph: Graph, search: Search) -> "Replica | None":
     """None if it would not be faster, or if its scores differ from the model's by enough to mistake a success."""
+    if search.clean.dtype != torch.float32:
+        return None
     if graph not in _replicas:
         _replicas[graph] = Replica(graph) if _pays(graph) else None
     if not (replica := _replicas[graph]):

@@ -56,7 +56,7 @@ def test_it_softens_as_the_surrogate_does_and_gives_a_second_gradient(activation
 
 def search_on(pipeline, shape):
     region = Linf(torch.rand(4, *shape), Domain(0.0, 1.0), 0.1)
-    return SimpleNamespace(model=pipeline, region=region, points=torch.arange(4))
+    return SimpleNamespace(model=pipeline, region=region, clean=pipeline(region.x), points=torch.arange(4))
 
 
 def test_a_replica_serves_only_while_it_agrees_with_the_model():
