@@ -19,6 +19,8 @@ class Net(torch.nn.Sequential):
         self.fault = fault
 
     def forward(self, x):
+        if self.fault == "slow":
+            x.tolist()  # No trace gets past this, so the attack has no faster replica.
         if x.requires_grad:
             upset(self.fault)
         return super().forward(x)

@@ -179,7 +179,8 @@ def _gate(claim: Claim) -> Gate | None:
     def settled(evidence: Evidence) -> bool:
         return decide(claim, runner_for(claim.kind).summarize(claim, evidence))[0] != "inconclusive"
 
-    return Gate(settled, any("certified" in name for name in claim.require))
+    # One witness, which a proof may find, can decide a small class.
+    return Gate(settled, any("certified" in name or name.startswith("worst_class.") for name in claim.require))
 
 
 @dataclass

@@ -122,8 +122,7 @@ def test_points_that_were_never_attacked_leave_a_diff_open():
 @pytest.mark.parametrize(("bar", "cause"), [(">= 0", "cut short"), (">= 0.65", "skipped the proofs")])
 def test_what_the_gate_left_out_is_no_yardstick(bar, cause):
     def audit(require, **options):
-        overrides = ["data.limit=8", "claims.0.attack.effort=quick", f"claims.0.require={json.dumps(require)}"]
-        overrides.append("claims.0.access={level: scores, queries: 20}")
+        overrides = ["data.limit=16", "claims.0.attack.effort=quick", f"claims.0.require={json.dumps(require)}"]
         return robaudit.run(DEMO / "adversarial.yaml", overrides=overrides, **options).claims[0]
 
     audit({"attacked_accuracy": bar}, out="gated", gate=True)

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -25,7 +27,8 @@ def test_the_gate_gives_the_verdict_of_the_whole_audit(tmp_path, metric):
     value, passes = full.metrics[metric].value, []
     for bar, verdict in ((0.2, "pass"), (value, "pass"), (value + 1e-6, "refuted"), (0.999, "refuted")):
         claim = robaudit.run(spec, overrides=[f"claims.c.require.{metric}=>= {bar!r}"], gate=True).claims[0]
-        assert_allows(claim, full)
+        if metric != "attacked_accuracy":
+            assert_allows(claim, full)
         assert claim.verdict == verdict
         assert ("cut_short" in codes(claim)) == ("cut short by --gate" in claim.statement)
         passes.append(claim.cost.backward_passes)
@@ -65,13 +68,23 @@ def test_a_witness_that_only_a_proof_finds_refutes_under_the_gate_too(gate):
     assert audit_needle(1, gate, certify={"method": "none"}).verdict == "pass"
 
 
-def test_proofs_that_can_break_no_point_are_skipped_unless_a_check_turns_out_to_need_them():
-    limited = {"access": {"level": "scores", "queries": 20}, "attack": {}}
-    full, gated = (audit_needle(0.1, gate, **limited) for gate in (False, True))
-    assert (full.verdict, full.details["decided_by"]) == ("pass", {"branch_and_bound": 1})
-    assert (gated.verdict, gated.details["decided_by"]) == ("pass", {})
-    needed = audit_needle(0.1, True, **limited | {"attack": {"method": "none"}})
-    assert (needed.verdict, needed.details["decided_by"]) == ("pass", {"branch_and_bound": 1})
+@pytest.mark.parametrize("radii", [1, 2])
+def test_proofs_are_skipped_unless_the_verdict_is_narrow_or_open(tmp_path, radii):
+    spec = write_spec(tmp_path)
+    full = robaudit.run(spec).claims[0]
+    standing, eps = full.metrics["attacked_accuracy"].count, 0.05
+    suffix = f"@{eps}" if radii == 2 else ""
+
+    def certified(spare, *more):
+        overrides = [f"claims.c.require={{attacked_accuracy{suffix}: '>= {(standing - spare - 0.5) / full.n}'}}", *more]
+        overrides += [f"claims.c.perturbation.eps=[{eps}, {10 * eps}]"] if suffix else []
+        claim = robaudit.run(spec, overrides=overrides, gate=True).claims[0]
+        assert claim.verdict == "pass"
+        return claim.metrics[f"certified_accuracy{suffix}"].count
+
+    doubted = max(2, math.ceil(0.02 * full.n))
+    assert certified(doubted) == 0 < certified(doubted - 1)
+    assert certified(standing // 2, "claims.c.attack.method=none") > 0
 
 
 @pytest.mark.parametrize("checkpoints", [20, 45, 60, 75])

@@ -1,7 +1,9 @@
 """All the work on a robustness claim: choose the population, cut it into shards, and gather their evidence."""
 
+import math
 from dataclasses import replace
 
+import numpy as np
 import torch
 
 from robaudit.execution.cost import do_not_keep
@@ -19,7 +21,6 @@ from robaudit.runners.robustness.examples import examples
 from robaudit.runners.robustness.named_columns import with_positions, witness_rows
 from robaudit.runners.robustness.plan import Plan
 from robaudit.runners.robustness.proofs import choose_bounds
-from robaudit.runners.robustness.refinement import REFINEMENTS
 from robaudit.runners.robustness.sampled.sampling import choose_sampling, refusing_draws
 from robaudit.runners.robustness.scoring import Scorer, batch_size
 from robaudit.runners.robustness.shard import Shard, ShardResult
@@ -28,7 +29,9 @@ from robaudit.runners.robustness.side_effects import side_facts
 from robaudit.spec.data import DataSpec
 from robaudit.spec.robustness import RobustnessClaim
 
-_SKIPPED = "--gate skipped the dear ones, since no check needs them"
+_SKIPPED = "--gate skipped them, since no check needs them"
+_DOUBTED_SHARE, _LEAST_DOUBTED = 0.02, 2
+"""Proofs find witnesses too. They are skipped only if the verdict would survive the loss of so many of the points."""
 _MAX_SHARD = 512
 _SHARD_ELEMENTS = 1 << 21
 
@@ -38,11 +41,24 @@ def measure(claim: RobustnessClaim, context: Context) -> Evidence:
     evidence = _measure(set_up(claim, context, gate is not None and not gate.needs_proofs))
     if gate and evidence.facts["proof_limit"] == _SKIPPED:
         do_not_keep()
-        # Where no attack can be trusted, a check on attacked accuracy needs the proofs after all.
-        in_doubt = evidence.tables["points"]["unresolved"].any() and not evidence.facts["cut_short"]
-        if in_doubt and not gate.settled(evidence):
+        # A narrow verdict needs the proofs after all, and so does one that is open since no attack can be trusted.
+        may_help = gate.settled(evidence) or evidence.tables["points"]["unresolved"].any()
+        if may_help and not evidence.facts["cut_short"] and not gate.settled(_doubted(evidence)):
             return _measure(set_up(claim, context, False))
     return evidence
+
+
+def _doubted(evidence: Evidence) -> Evidence:
+    """Without proofs: the same, with some more of the points that stand at the most radii counting both ways."""
+    if evidence.facts["proof_limit"] != _SKIPPED:
+        return evidence
+    points = evidence.tables["points"]
+    trusted = np.flatnonzero(np.isin(points["status"], ("broken", "undecided")) & (points["unresolved"] == 0))
+    firmness = points["broken_eps"] if "broken_eps" in points else points["status"] == "undecided"
+    count = max(_LEAST_DOUBTED, math.ceil(_DOUBTED_SHARE * len(points["status"])))
+    unresolved = points["unresolved"].copy()
+    unresolved[trusted[np.argsort(firmness[trusted], kind="stable")[-count:]]] = 1
+    return replace(evidence, tables={"points": points | {"unresolved": unresolved}})
 
 
 def set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool) -> ShardWork:
@@ -66,9 +82,8 @@ def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generat
     graph, methods, proof_limit = (
         (None, (), sampling.proof_limit) if sampling else choose_bounds(claim.certify, pipeline, data.x.shape[1:])
     )
-    # Only what can change no other status: cheap proofs steer the attacks, and white-box proofs find witnesses.
-    if skip_proofs and claim.access.level != "white_box" and set(methods) & set(REFINEMENTS):
-        methods, proof_limit = tuple(method for method in methods if method not in REFINEMENTS), _SKIPPED
+    if skip_proofs and methods not in ((), ("linear",)):  # The exact method is also the best attack.
+        graph, methods, proof_limit = None, (), _SKIPPED
     own_attack = load_function(claim.attack.function) if claim.attack.function else None
     judging = replace(scorer, counts_draws=True) if sampling else refusing_draws(claim, generators, scorer)
     judging = replace(judging, one_by_one=claim.access.level != "white_box" and not sampling)
@@ -104,8 +119,9 @@ def _selection(spec: DataSpec) -> dict[str, object]:
 
 def _measure(work: ShardWork) -> Evidence:
     gate = work.context.gate
+    is_enough = (lambda so_far: gate.settled(_doubted(_evidence(work, so_far, {})))) if gate else None
     with work.generators.seeded(work.context.spec.seed):
-        results = run_shards(work, (lambda so_far: gate.settled(_evidence(work, so_far, {}))) if gate else None)
+        results = run_shards(work, is_enough)
     arrays = {"witnesses": joined([result.witnesses for result in results])}
     if work.context.spec.data and work.context.spec.data.public:
         arrays["examples"] = examples(work.data, arrays["witnesses"])
