@@ -23,7 +23,7 @@ class FastDense(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         output = None
         if func is F.linear and len(args) == 3:
-            output = self._dense(*args, transposed=False)
+            output = self._dense(args[0], args[1], args[2], transposed=False)
         elif func is torch.addmm and len(args) == 3 and not kwargs:  # GPT-2's layers
             output = self._dense(args[1], args[2], args[0], transposed=True)
         return func(*args, **(kwargs or {})) if output is None else output

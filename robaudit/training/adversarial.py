@@ -74,7 +74,7 @@ def _fast_input_gradients(learner: Learner) -> Iterator[None]:
             del layer.forward
 
 
-def _faster(layer: nn.Module, learner: Learner) -> Forward | None:
+def _faster(layer: Any, learner: Learner) -> Forward | None:
     if "forward" in vars(layer):
         return None
     if isinstance(layer, nn.MaxPool2d) and learner.channels_last:
@@ -84,9 +84,8 @@ def _faster(layer: nn.Module, learner: Learner) -> Forward | None:
     if type(layer) is nn.Linear and not learner.bfloat16:
         return lambda x: (linear if x.ndim == 2 else F.linear)(x, layer.weight, layer.bias)
     if type(layer) is nn.Conv2d and learner.channels_last and _gains(layer):
-        return partial(
-            convolve, kernel=Kernel.of(layer.weight, layer.stride[0]), bias=layer.bias, padding=layer.padding
-        )
+        kernel, (top, left) = Kernel.of(layer.weight, layer.stride[0]), map(int, layer.padding)
+        return partial(convolve, kernel=kernel, bias=layer.bias, padding=(top, left))
     return None
 
 

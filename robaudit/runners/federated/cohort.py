@@ -28,7 +28,7 @@ from robaudit.training.rule import Rule
 
 _COHORT_NUMBERS = 1 << 20
 """Of weights and inputs in one step. More would leave the cache."""
-_WAITING_NUMBERS = 1 << 22
+_WAITING_NUMBERS = 1 << 21
 """Of updates that wait for their turn, since the server takes them in the clients' order."""
 _PADDING = -1
 

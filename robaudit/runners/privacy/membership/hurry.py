@@ -39,16 +39,19 @@ def choose_hurry(pipeline: Pipeline, queries: Queries) -> Hurry | None:
     exact = trial.margins(pipeline)[:, 1:]
     # The median, so that a few records that are hit hard by the changes do not excuse rounding in all the others.
     limit = _TOLERANCE * np.median(exact.std(1, ddof=1))
-    ways: list[Hurry] = ["bfloat16", "float32"] if has_bfloat16(pipeline.device) else ["float32"]
-    for way in ways:
+
+    def error_of(way: Hurry) -> float:
         try:
-            errors = trial.margins(partial(_hurried_pass, Surrogate(pipeline), way))[:, 1:] - exact
+            margins = trial.margins(partial(_hurried_pass, Surrogate(pipeline), way))[:, 1:]
         except (RuntimeError, TypeError) as error:  # Some operators refuse tensors of two types.
             raise_if_machine_failed(error)
-            continue
-        if np.sqrt(np.square(errors).mean()) <= limit:
-            return way
-    return None
+            return np.inf
+        return np.sqrt(np.square(margins - exact).mean())
+
+    if not (least := error_of("float32")) <= limit:
+        return None
+    # A net with no convolution errs no more, since nothing in it is rounded.
+    return "bfloat16" if has_bfloat16(pipeline.device) and least < error_of("bfloat16") <= limit else "float32"
 
 
 def hurried(pipeline: Pipeline, way: Hurry | None) -> Model:

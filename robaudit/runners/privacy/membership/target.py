@@ -1,7 +1,6 @@
 """Asks the audited pipeline, and its reference models, about the records."""
 
 from functools import partial
-from itertools import chain, repeat
 from typing import Any
 
 import numpy as np
@@ -108,8 +107,8 @@ def _answers(
 ) -> Columns:
     pipeline = context.pipeline
     labels, decide = queries.data.y[shard], Decision(pipeline.decision, pipeline.reject)
-    asked = zip(chain([pipeline], repeat(hurried(pipeline, hurry))), queries.versions(shard), strict=False)
-    scores = torch.stack([in_parts(model, x, len(x)) for model, x in asked], 1).cpu()
+    for_copies, versions = hurried(pipeline, hurry), enumerate(queries.versions(shard))
+    scores = torch.stack([in_parts(for_copies if copy else pipeline, x, len(x)) for copy, x in versions], 1).cpu()
     answers = decide(scores.flatten(0, 1)).view(len(labels), -1).numpy()
     invalid, right = (answers == INVALID).any(1), answers == labels[:, None]
     logits = np.where(invalid[:, None, None], 0, scores.numpy())
