@@ -73,6 +73,12 @@ def test_a_huge_fixed_batch_is_refused(tmp_path):
         load_onnx(written(tmp_path, "y = Relu(x)", f"{M * M}, 3"))
 
 
+@pytest.mark.parametrize("operator", ["Relu", "Hardmax"])
+def test_a_fixed_batch_is_not_filled_with_inputs_that_are_too_large(tmp_path, operator):
+    with pytest.raises(InputError, match="limit"):
+        load_onnx(written(tmp_path, f"y = {operator}(x)", "100000, d"))(torch.zeros(1, M))
+
+
 def test_a_size_that_only_the_data_shows_is_refused_when_it_comes(tmp_path):
     pipeline = Pipeline(
         load_onnx(

@@ -33,6 +33,7 @@ def draws(operator: str, inputs: Sequence[str]) -> bool:
 
 def filled(x: Tensor, batch: int) -> Tensor:
     """With copies of the first point, up to a whole number of batches."""
+    check_values(batch * math.prod(x.shape[1:]))
     return torch.cat([x, x[:1].expand(-len(x) % batch, *x.shape[1:])])
 
 
