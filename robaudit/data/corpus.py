@@ -38,7 +38,12 @@ class Corpus:
                 yield _text(record, self.spec.field, place, "name the key that holds the text with `field`")
         elif file.suffix.lower() in _TABLES:
             table = read_table(file)
-            yield from map(str, table.column(table.find(self.spec.field)))
+            if (name := table.find(self.spec.field)) in table.typed:
+                raise InputError(
+                    f"{file}: the column {self.spec.field!r} holds lists, bytes or numbers, not text; save each "
+                    "document as the one string that the model saw"
+                )
+            yield from map(str, table.column(name))
         else:
             with _opened(file) as lines:
                 yield from _split(lines, self.spec.split or ("files" if self.spec.path.is_dir() else "lines"))

@@ -69,6 +69,8 @@ class Table:
     texts: dict[str, np.ndarray]
     """The cells, as strings, of each column in which some cell is no number. An empty cell is ""."""
     layout: _Layout | None = None
+    typed: Collection[str] = ()
+    """The Parquet columns of another type than text. A list or bytes among them is in `texts` as SQL prints it."""
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
@@ -121,10 +123,10 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     # duckdb reads a copy: it would take some characters of a path for a pattern, and it refuses mixed line ends.
     with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings | {"temp_directory": folder}) as db:
         db.execute("SET enable_progress_bar = false")
-        copy, layout = Path(folder) / "table", None
+        copy, layout, typed = Path(folder) / "table", None, list[str]()
         try:
             if path.suffix.lower() in (".parquet", ".pq"):
-                header, blocks = _open_parquet(db, path, copy)
+                header, blocks, typed = _open_parquet(db, path, copy)
             else:
                 layout = _find_layout(path, {column_key(name) for name in expected})
                 header, blocks = layout.header, _open_text(path, copy, layout)
@@ -141,7 +143,7 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     if twice := [name for name, count in Counter(kept.values()).items() if count > 1]:
         raise InputError(f"{path}: two columns are named {of_record(repr(twice[0]))}; rename one")
     named_texts = {name: texts[i] for i, name in kept.items() if i in texts}
-    return Table(path, {name: values[i] for i, name in kept.items()}, named_texts, layout)
+    return Table(path, {name: values[i] for i, name in kept.items()}, named_texts, layout, typed)
 
 
 def _lines(path: Path, after: int = 0) -> Iterator[tuple[int, str]]:
@@ -222,14 +224,17 @@ def _open_text(path: Path, copy: Path, layout: _Layout) -> list[str]:
     ]
 
 
-def _open_parquet(db: "DuckDBPyConnection", path: Path, copy: Path) -> tuple[list[str], list[str]]:
-    names = db.read_parquet(str(shutil.copyfile(path, copy))).columns
+def _open_parquet(db: "DuckDBPyConnection", path: Path, copy: Path) -> tuple[list[str], list[str], list[str]]:
+    """The columns' names, what SQL selects each block of them from, and the names of those that are not text."""
+    relation = db.read_parquet(str(shutil.copyfile(path, copy)))
+    names = [name.strip() for name in relation.columns]
     _check_width(path, len(names))
     listed = [f"#{i + 1} AS c{i}" for i in range(len(names))]
-    return [name.strip() for name in names], [
+    blocks = [
         f"(SELECT {', '.join(listed[start : start + _BLOCK])} FROM read_parquet({_quoted(copy)}))"
         for start in range(0, len(names), _BLOCK)
     ]
+    return names, blocks, [name for name, kind in zip(names, relation.types, strict=True) if str(kind) != "VARCHAR"]
 
 
 def _quoted(text: str | Path) -> str:

@@ -47,6 +47,15 @@ def test_messages_name_the_cause_and_quote_no_text(tmp_path, name, content, mess
     assert "hush" not in str(error.value).replace(str(tmp_path), "")
 
 
+@pytest.mark.parametrize("cell", ["[{'role': 'user', 'content': 'hush'}]", "[17, 4]", "encode('hush é')", "7"])
+def test_a_parquet_column_that_is_not_text_is_refused(tmp_path, cell):
+    """No model would give back what SQL prints for it, so every bar would pass."""
+    duckdb.sql(f"SELECT {cell} AS text, 'fine' AS body").write_parquet(str(tmp_path / "a.parquet"))
+    assert documents(tmp_path / "a.parquet", field="body") == ["fine"]
+    with pytest.raises(InputError, match="not text"):
+        documents(tmp_path / "a.parquet")
+
+
 def test_canaries(tmp_path):
     good, path = {"prefix": "code ", "secret": "007", "repeats": 2}, tmp_path / "canaries.jsonl"
     path.write_text(json.dumps(good))
