@@ -73,13 +73,18 @@ def pixels(spec: dict, report: Any) -> Comparison:
 
 
 def spatial(spec: dict, report: Any) -> Comparison:
-    """On a grid of about our size."""
+    """On a grid of about our size. It stretches moves on an image that is not square, so it gets a padded one."""
     use_peer("foolbox", *queries.FOOLBOX)
     import foolbox
 
     net, x, y, claim = _right_points(spec)
     attack = foolbox.attacks.SpatialAttack(claim["perturbation"]["translate"], claim["perturbation"]["rotate"], 9, 9)
-    return _attacked("foolbox grid", lambda: attack(foolbox.PyTorchModel(net, (0, 1)), x, y)[0], net, y, report)
+    rows = (SHAPE[2] - SHAPE[1]) // 2
+    x, net = (
+        torch.nn.ZeroPad2d((0, 0, rows, rows))(x),
+        torch.nn.Sequential(torch.nn.ZeroPad2d((0, 0, -rows, -rows)), net),
+    )
+    return _attacked("foolbox grid", lambda: attack(foolbox.PyTorchModel(net.eval(), (0, 1)), x, y)[0], net, y, report)
 
 
 def pgd_for_each_category(spec: dict, report: Any) -> Comparison:
