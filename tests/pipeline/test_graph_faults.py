@@ -43,6 +43,9 @@ def tanh_gelu(x, shift=1.0, cubic=0.044715):
         lambda x: (x * ROW + 1) @ values(6, 5) * values(5) - 2,
         lambda x: (x * values(4, 1)) @ values(6, 6) * values(4, 1),
         lambda x: x.flatten(2) @ values(24),
+        lambda x: x.flatten(1) @ values(48, 3) * torch.arange(3),
+        lambda x: (x.flatten(1) * values(48) + 1) @ values(48, 3),
+        lambda x: (x * values(4, 1)).sum(2) + (x * CHANNEL).sum(2),
         lambda x: torch.stack([values(3, 6) @ one[0, 0] + one[0, 1] @ ROW for one in x]),
         lambda x: torch.addmm(values(3), x.flatten(1), values(48, 3), beta=2),
         lambda x: torch.bmm(x.flatten(0, 1), values(6, 3).expand(2 * len(x), 6, 3)),
@@ -83,7 +86,7 @@ def test_the_graph_is_the_function_far_from_zero_too_and_so_is_the_folded_one(fu
     slopes = [node.op.slope for node in graph.nodes if isinstance(node.op, ops.Relu) and node.op.slope is not None]
     assert all(slope.max() <= 1 for slope in slopes), "the bounds take each kink for convex"
     for nodes in (graph.nodes, folded(graph.nodes)):
-        found = ops.evaluate(nodes, X, lambda node, inputs: node.op(*inputs).view(len(X), *node.shape))
+        found = ops.evaluate(nodes, X, lambda node, inputs: node.op(*inputs).expand(len(X), *node.shape))
         torch.testing.assert_close(found[:, -expected.shape[1] :], expected, rtol=1e-7, atol=1e-7)
 
 

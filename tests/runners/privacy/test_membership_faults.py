@@ -107,7 +107,8 @@ def test_each_figure_takes_the_attack_that_does_best_for_it_on_the_fit_records()
 @pytest.mark.parametrize(("metric", "widest"), [("tpr@0.01", 0.02), ("tpr@0.001", 10 / 800)])
 def test_an_attack_is_chosen_by_its_tpr_up_to_twice_the_fpr_or_ten_false_positives(metric, widest):
     heights = roc.tpr_at(LEAK[FIT & MEMBER], LEAK[FIT & ~MEMBER], np.linspace(0, widest, 20))
-    assert figures.strength(metric, figures.oriented("", LEAK, SPLIT, ROW), SPLIT) == approx(heights.mean())
+    split = figures.Split.of(RECORDS, ROW)
+    assert figures.strength(metric, figures.oriented("", LEAK, split, ROW), split) == approx(heights.mean())
 
 
 @pytest.mark.parametrize("drift", [-0.5, 0.5])

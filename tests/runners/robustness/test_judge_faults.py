@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from robaudit.errors import AuditError, TransportError
+from robaudit.errors import AuditError, InputError, TransportError
 from robaudit.execution.stopping import CutShort, checkpoint
 from robaudit.pipeline.decision import Decision
 from robaudit.pipeline.graph.ops import Unsupported
@@ -188,6 +188,13 @@ def test_enumeration_proves_for_any_attacker_but_breaks_only_for_a_white_box(mon
     steps = {"type": "photometric", "brightness": {"max": 2, "step": 1}}
     claim = {"perturbation": steps, "access": access, "certify": {}, "attack": {"method": "none"}}
     assert line([2, 3], pipeline={"input": {"range": [-9, 9]}}, **claim)["status"].tolist() == points["status"].tolist()
+
+
+def test_enumeration_proves_nothing_by_scores_that_are_due_to_their_batch():
+    table = {"type": "tabular", "features": [{"columns": 0, "eps": 2, "integer": True}]}
+    claim = {"perturbation": table, "certify": {}, "attack": {"method": "none"}}
+    with pytest.raises(InputError, match="others in its batch"):
+        line([1], model=lambda x: scores(x + 9 * (x.min() == -1) * (x.max() == 3)), **claim)
 
 
 def test_the_gate_sees_no_union_before_all_its_sets_have_had_their_turn(monkeypatch):
