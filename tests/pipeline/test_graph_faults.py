@@ -68,6 +68,7 @@ def tanh_gelu(x, shift=1.0, cubic=0.044715):
         lambda x: F.avg_pool2d(x, 3, 2, ceil_mode=True, divisor_override=2),
         lambda x: F.interpolate(x, (5, 3), mode="bicubic"),
         lambda x: F.pad(x, (2, 0, -1, 1), value=7.0),
+        lambda x: (2 * x).unsqueeze_(1).sum(1) + x,
         lambda x: torch.cat([x[:, 1:], ROW.expand(len(x), 1, 4, 6), x.relu()], 1),
         lambda x: F.prelu(x, torch.tensor([3, -0.5]).double()) + F.prelu(x, torch.tensor([0, 0.5]).double()) + x.abs(),
         lambda x: F.selu(x) + F.celu(x, 0.3) + F.softplus(x, 2) + F.hardsigmoid(x),
@@ -125,11 +126,26 @@ def test_the_graph_is_the_function_far_from_zero_too_and_so_is_the_folded_one(fu
         lambda x: tanh_gelu(x, shift=2),
         lambda x: x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3.2)).tanh()),
         lambda x: x.softmax(1),
+        lambda x: x.flatten(1).log_softmax(1) * 2,
+        lambda x: x.flatten(1)[:, :1].log_softmax(1),
+        lambda x: F.pad(x.flatten(1, 2), (2, -3), "circular"),
+        lambda x: x.abs().log(),
+        lambda x: torch.ops.prims.abs(x),
+        lambda x: x + torch.zeros(x.shape, dtype=x.dtype).add_(x),
+        lambda x: torch.add(x + 1, 1, out=2 * x),
+        lambda x: (2 * x).transpose_(2, 3),
     ],
 )
 def test_what_only_resembles_a_rule_has_no_graph(function):
     with pytest.raises(Unsupported, match=r"bound rule"):
         graph_of(function)
+
+
+def test_neither_a_constant_nor_a_branch_on_the_place_of_a_maximum_has_a_graph():
+    with pytest.raises(Unsupported, match="not computed from its input"):
+        graph_of(lambda x: torch.zeros(x.shape))
+    with pytest.raises(Unsupported, match="positions of maxima"):
+        graph_of(lambda x: -x if torch.equal(x.flatten(1).max(1).indices, torch.tensor([99])) else x)
 
 
 def error_of(*steps, probes=((1.0, -2), (-3, 0.5))):
