@@ -204,7 +204,10 @@ def _composed(releases: tuple[_Release, ...], delta: float, coarser: int = 1) ->
     if delta < _LEAST_PLD_DELTA or min(release.scale for release in releases) < _LEAST_NOISE:
         return lower, upper
     spacing = coarser * _spacing(releases)
-    fine, coarse = _pld_epsilon(releases, delta, spacing), _pld_epsilon(releases, delta, 2 * spacing)
+    fine = _pld_epsilon(releases, delta, spacing)
+    if coarser > 1:  # Only to guide a search, which needs no lower bound.
+        return 0.0, min(upper, fine)
+    coarse = _pld_epsilon(releases, delta, 2 * spacing)
     if not math.isfinite(fine + coarse):
         return lower, upper
     # The grid only ever adds to ε, and doubling it adds at least a third of that error again. Past 700 the
