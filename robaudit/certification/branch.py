@@ -75,16 +75,22 @@ def branch(
 ) -> Tensor:
     """Which clauses are proved within about `work`."""
     job = _Job(graph, hull, clauses, offer, listener)
-    if len(clauses) and suits_input_splits(graph, hull):
-        share = 3 / 4 if has_kinks(graph) else 1
-        job.proved, work = split_inputs(graph, hull, clauses, share * work, offer), (1 - share) * work
-        listener.on_proof(job.proved)
-    if work and not job.proved.all():
+    if not (len(clauses) and suits_input_splits(graph, hull)):
         _split_relus(job, work)
+    elif not has_kinks(graph):
+        job.split_inputs(graph, work)
+    elif hull.reach:  # Boxes follow a ball's surface badly, so they come second.
+        _split_relus(job, work / 2)
+        job.split_inputs(graph, work / 2)
+    else:
+        job.split_inputs(graph, 3 * work / 4)
+        _split_relus(job, work / 4)
     return job.proved
 
 
 def _split_relus(job: "_Job", work: float) -> None:
+    if job.proved.all():
+        return
     points = job.widest_first()[: max(1, int(_SWEEP_SHARE * work / job.sweep_cost))]
     left = work - job.sweep_cost * len(points)
     if left < 0:
@@ -122,6 +128,11 @@ class _Job:
         self._votes: list[bool] = []
         self.sweep_cost = self._networks.exact.bounds_cost(crown=True)
         self.proved = torch.zeros(len(clauses), dtype=torch.bool, device=clauses.point.device)
+
+    def split_inputs(self, graph: Graph, work: float) -> None:
+        left = (~self.proved).nonzero()[:, 0]
+        self.proved[left] = split_inputs(graph, self._hull, self._clauses[left], work, self._offer)
+        self._listener.on_proof(self.proved)
 
     def groups(self, points: Tensor) -> Sequence[Tensor]:
         """As many points as can have their bounds held at once, dealt out so that the groups are alike."""

@@ -29,6 +29,8 @@ _POOL_ELEMENTS = 1 << 23
 """The cap on the numbers that describe waiting boxes: 64 MB."""
 _PASS_WORK = 2e7
 """What a pass costs however few boxes it has, in multiplications."""
+_CLIP_WORK = 3000
+"""And for each coefficient of the half-spaces that clip a box, in the same unit."""
 _MEMORY = 0.8
 _SURELY_OUTSIDE = 1 - 1e-9
 
@@ -132,6 +134,7 @@ class _Search:
         slopes = failing.slopes
         if hull.reach:
             failing = failing.joined(_tangents(hull, nearest, slopes))
+        self.spent += _CLIP_WORK * failing.slopes.numel()
         lower, upper, descent = failing.clip(boxes.lower[:, None], boxes.upper[:, None])
         still = boxes.open & ~(lower > upper).any(2) & _reaches(hull, nearest)[:, None]
 

@@ -174,6 +174,14 @@ def test_brightness_breaks_a_mean_detector_exactly_within_its_reach():
     assert result.points["status"].tolist() == ["broken"] * 10 + ["certified"] * 10
 
 
+@pytest.mark.parametrize("ball", [{"norm": "l2", "eps": 0.12}, {"norm": "l1", "eps": 0.25}])
+def test_a_ball_of_few_inputs_is_decided_without_halving_boxes(ball, monkeypatch):
+    monkeypatch.setattr("robaudit.certification.input_splits._Search", None)
+    model, x = random_mlp(8, 10, seed=2, hidden=64), torch.rand(80, 8)
+    points = audit(model, x, own_labels(model, x), perturbation=ball).points
+    assert "undecided" not in points["status"] and "branch_and_bound" in points["by"]
+
+
 def test_a_union_is_broken_by_any_member_and_certified_only_by_all():
     model, x = random_mlp(8, 3, seed=2), torch.rand(80, 8)
     y, sets = own_labels(model, x), [{"norm": "linf", "eps": 0.06}, {"norm": "l1", "eps": 0.25}]
