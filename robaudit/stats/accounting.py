@@ -6,10 +6,11 @@ sum twice as far as adding one, and a unit of k records k times as far.
 
 import logging
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, Context
-from functools import cache, lru_cache, reduce
+from functools import cache, lru_cache, partial, reduce
 from typing import Any
 
 import dp_accounting
@@ -21,6 +22,7 @@ from scipy.stats import binom
 
 from robaudit.errors import InputError
 from robaudit.spec.mechanism import MAX_NOISE, Adjacency, DpSgd, Gep, Laplace, Mechanism, Minimiser
+from robaudit.stats.loss_grid import repeated, sampled_gaussian
 
 _LEAST_NOISE = 0.05
 """Below this, one release has a privacy loss in the hundreds, whose exponential overflows in the accountant."""
@@ -254,21 +256,10 @@ def _spacing(releases: Sequence[_Release]) -> float:
 def _pld_epsilon(releases: Sequence[_Release], delta: float, spacing: float) -> float:
     try:
         with np.errstate(all="ignore"):
-            parts = [_repeated(_loss_distribution(release, spacing), release.count) for release in releases]
+            parts = [repeated(_loss_distribution(release, spacing), release.count) for release in releases]
             return float(reduce(lambda one, other: one.compose(other), parts).get_epsilon_for_delta(delta))
     except (ValueError, OverflowError):  # Losses too large for its arithmetic; the caller has other bounds.
         return math.inf
-
-
-def _repeated(distribution: Any, count: int) -> Any:
-    # The library raises a small grid's size to the power `count` as an exact integer, which takes minutes for a large
-    # count. After a first block, the grid is no longer small.
-    block = 20_000
-    if count <= block:
-        return distribution.self_compose(count)
-    blocks, rest = divmod(count, block)
-    whole = distribution.self_compose(block, 1e-15 / blocks).self_compose(blocks)
-    return whole.compose(distribution.self_compose(rest)) if rest else whole
 
 
 def _loss_distribution(release: _Release, spacing: float) -> Any:
@@ -284,6 +275,8 @@ def _loss_distribution(release: _Release, spacing: float) -> Any:
         return pld.from_mixture_gaussian_mechanism(
             release.scale, counts[kept], chances[kept], value_discretization_interval=spacing
         )
+    if release.rate < 1 and not release.replaces:
+        return sampled_gaussian(release.scale, release.rate, spacing)
     relations = dp_accounting.NeighboringRelation
     return pld.from_gaussian_mechanism(
         release.scale,
@@ -294,7 +287,16 @@ def _loss_distribution(release: _Release, spacing: float) -> Any:
 
 
 def _rdp_epsilon(releases: Sequence[_Release], delta: float) -> float:
-    accountant = dp_accounting.rdp.RdpAccountant()
+    """The best of the library's orders. ε falls and then rises with the order, so few of them need computing."""
+    orders = dp_accounting.rdp.RdpAccountant().orders
+    whole, at = orders[orders % 1 == 0], cache(partial(_epsilon_at_order, releases, delta))
+    best = whole[bisect_left(range(len(whole) - 1), True, key=lambda place: at(whole[place]) <= at(whole[place + 1]))]
+    # The library's fractional orders are a little loose, and its lowest ones show where ε is 0.
+    return min(map(at, [orders[0], whole[0], *orders[abs(orders - best) < 1]]))
+
+
+def _epsilon_at_order(releases: Sequence[_Release], delta: float, order: float) -> float:
+    accountant = dp_accounting.rdp.RdpAccountant([order])
     with np.errstate(all="ignore"):
         for release in releases:
             accountant.compose(_rdp_event(release), release.count)

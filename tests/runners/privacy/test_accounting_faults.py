@@ -99,18 +99,6 @@ def test_the_lower_end_gives_way_by_the_error_of_the_grid(monkeypatch, fine, coa
     assert bounds == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("count", [7, 20_000, 40_000, 40_007])
-def test_steps_composed_in_blocks_are_all_there(count):
-    class Steps(int):
-        def self_compose(self, times, *_):
-            return Steps(self * times)
-
-        def compose(self, other):
-            return Steps(self + other)
-
-    assert accounting._repeated(Steps(1), count) == count
-
-
 def test_a_sampled_unit_moves_the_sum_by_as_many_records_as_are_drawn():
     (release,) = accounting._releases([sgd(0.5, 3, 1)], "add_remove", 2)
     truth = integrated_epsilon([0, 1, 2], [0.25, 0.5, 0.25], 3, DELTA)
@@ -134,9 +122,11 @@ def test_the_renyi_accountant_amplifies_only_for_one_added_record(release, event
 
 def test_a_divergence_that_rounding_made_negative_counts_as_the_rounding_of_all_the_steps(monkeypatch):
     accountant = SimpleNamespace(compose=lambda *_: None, orders=[64], rdp=[-1e-6])
-    monkeypatch.setattr(dp_accounting.rdp, "RdpAccountant", lambda: accountant)
+    monkeypatch.setattr(dp_accounting.rdp, "RdpAccountant", lambda *_: accountant)
     expected = 1e-9 + math.log1p(-1 / 64) - math.log(1e-13 * 64) / 63  # Canonne, Kamath and Steinke 2020
-    assert accounting._rdp_epsilon([_Release("gaussian", 1, 10**6)], 1e-13) == pytest.approx(expected, abs=1e-12)
+    assert accounting._epsilon_at_order([_Release("gaussian", 1, 10**6)], 1e-13, 64) == pytest.approx(
+        expected, abs=1e-12
+    )
 
 
 def test_a_rate_that_rounding_puts_just_above_a_whole_share_costs_no_epoch():
