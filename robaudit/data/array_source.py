@@ -45,7 +45,8 @@ def array_source(spec: DataSpec, needs_labels: bool) -> Source:
         labels = None if labels is None else without_unused_labels(labels, columns)
 
     def read(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(x[rows]), np.zeros(len(rows), bool)
+        in_a_run = len(rows) and (rows[1:] - rows[:-1] == 1).all()
+        return np.asarray(x)[slice(rows[0], rows[-1] + 1) if in_a_run else rows], np.zeros(len(rows), bool)
 
     return Source(len(x), read, labels, spec.prepare, columns, edges=edges, index=index)
 

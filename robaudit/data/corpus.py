@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TextIO
 
-from robaudit.data.table import read_table
+from robaudit.data.table import stream_texts
 from robaudit.errors import InputError
 from robaudit.execution.files import visible_files
 from robaudit.execution.hashing import hash_file
@@ -37,13 +37,7 @@ class Corpus:
             for place, record in _json_lines(file):
                 yield _text(record, self.spec.field, place, "name the key that holds the text with `field`")
         elif file.suffix.lower() in _TABLES:
-            table = read_table(file)
-            if (name := table.find(self.spec.field)) in table.typed:
-                raise InputError(
-                    f"{file}: the column {self.spec.field!r} holds lists, bytes or numbers, not text; save each "
-                    "document as the one string that the model saw"
-                )
-            yield from map(str, table.column(name))
+            yield from stream_texts(file, self.spec.field)
         else:
             with _opened(file) as lines:
                 yield from _split(lines, self.spec.split or ("files" if self.spec.path.is_dir() else "lines"))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -185,11 +186,12 @@ def open_dataset(
         source.admit(rows)
     index = np.arange(source.size) if source.index is None else source.index
 
-    def read_part(part: np.ndarray) -> np.ndarray:
+    def read_part(part: np.ndarray, out: np.ndarray | None) -> np.ndarray:
         stored, lost = source.read(part)
         if lost.any():
             stored[lost] = bounds[0] if bounds and stored.dtype != np.uint8 else 0
-        x = _inputs(stored, index[part], bounds, spec.path)
+        x = np.empty(stored.shape, np.float32) if out is None or source.steps else out
+        _convert(stored, x, index[part], bounds, spec.path)
         if source.steps:
             assert prepare, "whoever may be given steps says how to apply them"
             x = prepare(source.steps, x, bounds)
@@ -201,14 +203,18 @@ def open_dataset(
     return Dataset(spec.path, x, y, index[rows], columns, source.edges, source.layout, spec.input_array)
 
 
-def _held_or_lazy(read_part: Callable[[np.ndarray], np.ndarray], rows: np.ndarray, stored_values: int) -> np.ndarray:
-    shape = read_part(rows[:1]).shape[1:]
+def _held_or_lazy(
+    read_part: Callable[[np.ndarray, np.ndarray | None], np.ndarray], rows: np.ndarray, stored_values: int
+) -> np.ndarray:
+    """`read_part` may put its result into the array that it is given, which then needs no copy."""
+    shape = read_part(rows[:1], None).shape[1:]
     size = max(1, _CACHED_VALUES // max(math.prod(shape), stored_values))
 
     def read(asked: np.ndarray) -> np.ndarray:
         x = np.empty((len(asked), *shape), np.float32)
         for start in range(0, len(asked), size):
-            x[start : start + size] = read_part(asked[start : start + size])
+            out = x[start : start + size]
+            out[:] = read_part(asked[start : start + size], out)
         return x
 
     return read(rows) if len(rows) * math.prod(shape) <= HELD_VALUES else cast(np.ndarray, LazyRows(read, rows, shape))
@@ -223,11 +229,35 @@ def grey_levels(bounds: tuple[float, float]) -> np.ndarray:
     return (bounds[0] + (bounds[1] - bounds[0]) * np.arange(256) / 255).astype(np.float32)
 
 
-def _inputs(x: np.ndarray, index: np.ndarray, bounds: Bounds, path: Path) -> np.ndarray:
-    if x.dtype == np.uint8 and bounds:
-        return grey_levels(bounds).take(x)
-    with np.errstate(over="ignore"):
-        x = np.ascontiguousarray(x, dtype=np.float32)
+@cache
+def _as_quotient(low: float, high: float) -> tuple[np.float32, np.float32] | None:
+    """For the usual ranges, (level + shift) / divisor gives each grey level to the bit, and faster than a look-up."""
+    with np.errstate(all="ignore"):
+        divisor = 255 / np.float32(high - low)
+        shift = np.float32(low) * divisor
+        levels = (np.arange(256, dtype=np.float32) + shift) / divisor
+    return (shift, divisor) if levels.tobytes() == grey_levels((low, high)).tobytes() else None
+
+
+def _convert(stored: np.ndarray, x: np.ndarray, index: np.ndarray, bounds: Bounds, path: Path) -> None:
+    """Fills `x`."""
+    if stored.dtype != np.uint8 or not bounds:
+        with np.errstate(over="ignore"):
+            x[:] = stored
+        _check_values(x, index, bounds, path)
+    elif quotient := _as_quotient(*bounds):
+        shift, divisor = quotient
+        np.divide(np.add(stored, shift, out=x) if shift else stored, divisor, out=x)
+    else:
+        grey_levels(bounds).take(stored, out=x, mode="wrap")  # The default mode would write to a buffer first.
+
+
+def _check_values(x: np.ndarray, index: np.ndarray, bounds: Bounds, path: Path) -> None:
+    ends = np.array([x.min(), x.max()])
+    if np.isfinite(ends).all() and (
+        not bounds or (ends[0] >= np.float32(bounds[0]) and ends[1] <= np.float32(bounds[1]))
+    ):
+        return
     flat = x.reshape(len(x), -1)
     least, most = flat.min(axis=1), flat.max(axis=1)
     if (broken := np.flatnonzero(~(np.isfinite(least) & np.isfinite(most)))).size:
@@ -239,4 +269,3 @@ def _inputs(x: np.ndarray, index: np.ndarray, bounds: Bounds, path: Path) -> np.
             f"(the data runs {extent}); declare the true range, or save the data "
             "unnormalised and put `normalize` in pipeline.steps"
         )
-    return x

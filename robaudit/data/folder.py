@@ -17,6 +17,8 @@ from robaudit.withholding import of_record
 
 # Some of these cannot be decoded. They are still points, which a count must not lose in silence.
 _IMAGES = {f".{end}" for end in "jpg jpeg jpe jfif png bmp gif tif tiff webp ppm pgm pbm avif heic heif jp2".split()}  # noqa: SIM905
+_SMALL_IMAGE, _KEPT_PIXELS = 64 * 64, 1 << 24
+"""To open so small an image costs about as much as to decode it, so both are done at once if all can be kept."""
 _THUMBNAILS = {"__MACOSX", "@eaDir"}
 _FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "file_path", "image", "image_id", "name", "id")
 
@@ -42,11 +44,14 @@ class _Reader:
         self._folder, self._files, self._color = spec.path, files, spec.color or "rgb"
         self.steps = geometric_start(spec.prepare)
         self._first: tuple[str, tuple[int, ...]] = "", ()
+        self._kept: dict[int, np.ndarray] = {}
 
     def admit(self, rows: np.ndarray) -> None:
-        for path in (self._folder / self._files[row] for row in rows):
-            if path.is_file():
-                check_pixels(path, self.steps)
+        small = min(_SMALL_IMAGE, _KEPT_PIXELS // len(rows))
+        for row in rows.tolist():
+            if (path := self._folder / self._files[row]).is_file():
+                if (pixels := check_pixels(path, self._color, self.steps, small)) is not None:
+                    self._kept[row] = pixels
                 with suppress(InputError):
                     hash_file(path)
         for row in rows:
@@ -61,7 +66,7 @@ class _Reader:
     def read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         first, shape = self._first
         x, unreadable = np.zeros((len(rows), *shape), np.uint8), np.zeros(len(rows), bool)
-        for position, row in enumerate(rows):
+        for position, row in enumerate(rows.tolist()):
             if (pixels := self._pixels(row)) is None:
                 unreadable[position] = True
             elif pixels.shape == shape:
@@ -76,12 +81,15 @@ class _Reader:
         return x, unreadable
 
     def _pixels(self, row: int) -> np.ndarray | None:
+        if (kept := self._kept.pop(row, None)) is not None:
+            return kept
         path = self._folder / self._files[row]
         return read_image(path, self._color, self.steps) if path.is_file() else None
 
 
 def _image_files(folder: Path) -> list[str]:
-    files = (file.parts[len(folder.parts) :] for file in visible_files(folder))
+    depth = len(folder.parts)
+    files = (file.parts[depth:] for file in visible_files(folder))
     return ["/".join(parts) for parts in files if _ending(parts[-1]) in _IMAGES and _THUMBNAILS.isdisjoint(parts)]
 
 

@@ -2,6 +2,7 @@
 
 import gzip
 import math
+import mmap
 import re
 import zlib
 from pathlib import Path
@@ -27,14 +28,18 @@ def labels_beside(images: Path) -> Path | None:
 
 def read_idx(path: Path) -> np.ndarray:
     hash_file(path)
+    packed = path.suffix.lower() == ".gz"
     try:
-        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
+        with gzip.open(path) if packed else path.open("rb") as file:
             first, second, kind, axes = file.read(4)
             dtype, shape = np.dtype(_TYPES[kind]), np.frombuffer(file.read(4 * axes), ">u4", axes).tolist()
             size = math.prod(shape) * dtype.itemsize
             arrays.check_unpacked_size(path, 0 if first or second else size)
             if first or second or not axes:
                 raise ValueError
+            if not packed:  # Only the rows that are used are ever loaded.
+                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+                return np.frombuffer(mapped, dtype, offset=file.tell()).reshape(shape)
             content = bytearray()  # In pieces, so that a header cannot claim memory that the file does not fill.
             while len(content) <= size and (piece := file.read(1 << 24)):
                 content += piece

@@ -25,18 +25,30 @@ def geometric_start(steps: Sequence[Step]) -> list[Step]:
     return list(itertools.takewhile(lambda step: step.resize or step.center_crop, steps))
 
 
-def check_pixels(path: Path, steps: Sequence[Step]) -> None:
-    """Reads only the header."""
-    too_large = f"has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} a side; scale it down"
+def check_pixels(path: Path, color: str, steps: Sequence[Step], small: int) -> np.ndarray | None:
+    """Reads only the header. But an image of up to `small` pixels is returned, so that it need not be opened again."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as image:
-            width, height = image.size
+            _check_size(path, *image.size, steps)
+            is_small = image.width * image.height <= small and not steps
+            return _channels_first(_decoded(image, color), color) if is_small else None
     except Image.DecompressionBombError:
-        raise InputError(f"{of_record(path)}: {too_large}") from None
+        raise _too_large(path) from None
+    except InputError:
+        raise
     except Exception:  # It will be found unreadable.
-        return
+        return None
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{of_record(path)}: has more than the limit of {MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} a side; scale it down"
+    )
+
+
+def _check_size(path: Path, width: int, height: int, steps: Sequence[Step]) -> None:
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
-        raise InputError(f"{of_record(path)}: {too_large}")
+        raise _too_large(path)
     for step in steps:
         if step.resize:
             height, width = step.resize.applied_to(height, width)
@@ -53,14 +65,22 @@ def read_image(path: Path, color: str, steps: Sequence[Step]) -> np.ndarray | No
     """(channels, height, width), or None if the file is missing, cut short or no image."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
-            ImageOps.exif_transpose(file, in_place=True)  # It loads the pixels. Each copy may take 400 MB.
-            image, mode = _eight_bit(file), "L" if color == "grey" else "RGB"
-            image = image if image.mode == mode else image.convert(mode)
+            image = _decoded(file, color)
     except MemoryError:
         raise
     except Exception:  # A decoder can raise nearly anything.
         return None
-    pixels = np.asarray(reshaped(image, steps, of_record(path)))
+    return _channels_first(reshaped(image, steps, of_record(path)), color)
+
+
+def _decoded(file: Image.Image, color: str) -> Image.Image:
+    ImageOps.exif_transpose(file, in_place=True)  # It loads the pixels. Each copy may take 400 MB.
+    image, mode = _eight_bit(file), "L" if color == "grey" else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _channels_first(image: Image.Image, color: str) -> np.ndarray:
+    pixels = np.asarray(image)
     return pixels[None] if color == "grey" else pixels.transpose(2, 0, 1)[:: -1 if color == "bgr" else 1]
 
 

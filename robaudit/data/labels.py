@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from robaudit.data.selection import value_key
+from robaudit.data.selection import distinct, value_key
 from robaudit.data.table import Table, column_key
 from robaudit.errors import InputError
 from robaudit.spec.base import closest
@@ -60,7 +60,9 @@ def class_numbers(
                 "numbers from 0, or give data.label_map"
             )
         return numbers.astype(np.int64)
-    levels, first, level = np.unique(labels, return_index=True, return_inverse=True)
+    levels, level = distinct(labels)
+    first = np.full(len(levels), len(labels))
+    np.minimum.at(first, level, np.arange(len(labels)))
     names = [value.decode(errors="replace") if isinstance(value, bytes) else value for value in levels.tolist()]
     matcher = _Matcher(classes, {value_key(label): target for label, target in label_map.items()}, names)
     matched = [matcher.number(name, f"{path}: row {row}") for name, row in zip(names, first, strict=True)]

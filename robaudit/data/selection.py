@@ -21,7 +21,7 @@ def matching(
     for name, values in where.items():
         if column_key(name) not in by_key:
             raise InputError(f"{source}: has no column {name!r} to select rows by; {suggest(name, list(columns)[:50])}")
-        levels, level = np.unique(by_key[column_key(name)], return_inverse=True)
+        levels, level = distinct(by_key[column_key(name)])
         names, wanted = [value_key(value) for value in levels.tolist()], {value_key(value) for value in values}
         selected &= np.array([name in wanted for name in names])[level]
         # A misspelt value among several would leave its rows out, while the statement still names them.
@@ -32,6 +32,15 @@ def matching(
                 f"the column holds {held}{', ...' * (len(names) > 10)}"
             )
     return selected
+
+
+def distinct(column: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its different values, sorted, and each row's place among them. NumPy would sort all the rows of a text."""
+    if column.dtype != object:
+        return np.unique(column, return_inverse=True)
+    cells = column.tolist()
+    places = {value: place for place, value in enumerate(sorted(set(cells)))}
+    return np.array(list(places), object), np.fromiter(map(places.__getitem__, cells), np.intp, len(cells))
 
 
 def value_key(value: object) -> str:

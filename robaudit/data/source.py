@@ -12,13 +12,14 @@ from robaudit.spec.steps import Step
 
 _TABLE_KEYS = ("label_column", "features", "categories", "encoding", "fill")
 _KEYS_OF_SOME_FORMS = ("arrays", "labels", "color", "channels_last", *_TABLE_KEYS)
+_DEFAULTS = {key: DataSpec.model_fields[key].get_default(call_default_factory=True) for key in _KEYS_OF_SOME_FORMS}
 
 
 @dataclass(frozen=True)
 class Source:
     size: int
     read: Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
-    """For row numbers: the inputs as they are stored, and a mask of those that cannot be read."""
+    """For row numbers: the inputs as they are stored, maybe as a view, and a mask of those that cannot be read."""
     labels: np.ndarray | None
     """As they are stored: numbers or names."""
     steps: list[Step]
@@ -34,6 +35,6 @@ class Source:
 
 def check_keys(spec: DataSpec, form: str, *used: str) -> None:
     """A key that is passed over in silence would leave the user believing that it applied."""
-    for key in _KEYS_OF_SOME_FORMS:
-        if key not in used and getattr(spec, key) != DataSpec.model_fields[key].get_default(call_default_factory=True):
+    for key, default in _DEFAULTS.items():
+        if key not in used and getattr(spec, key) != default:
             raise InputError(f"{spec.path}: is {form}, to which `{key}` does not apply; remove that key")

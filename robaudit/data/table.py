@@ -3,12 +3,10 @@
 import csv
 import itertools
 import re
-import shutil
-import tempfile
 import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import ExitStack
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,6 +14,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from robaudit.data import cells as sql
 from robaudit.errors import InputError
 from robaudit.execution.hashing import hash_file
 from robaudit.spec.base import suggest
@@ -27,13 +26,14 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 25_000
 MAX_LINE = 2_000_000
 """Characters. duckdb drops a line that is larger than its buffer, and says nothing."""
-_BLOCK = 500
-"""duckdb takes about 100 kB for each column of a query, however few the rows, so it gets this many at a time."""
+_PIECE = 1 << 18
+_STREAMED_ROWS = 256
 _SAMPLE_LINES = 100
 _DELIMITERS = "\t;|,"  # On a tie the comma loses, since it may be a decimal mark.
-_BLANK = re.compile(r'(?:[\s,;|]|"")*|```\w*\s*')
-_DECIMAL_COMMA = r"[-+]?\d*,\d+([eE][-+]?\d+)?"
-_THOUSANDS = r"[-+]?[1-9]\d{0,2}([.,]\d{3})+"
+_NOTHING = r'(?:(?:[^\S\n]|[,;|]|"")*|```\w*[^\S\n]*)'
+_BLANK = re.compile(rf"{_NOTHING}\n?")
+_BLANK_LINE = re.compile(rf'\n(?=[\s,;|"`]){_NOTHING}(?=\n)')  # The first look ahead is only for speed.
+_NUMBER_OR_EMPTY = re.compile(r"[-+]?[\d.,]+([eE][-+]?\d+)?|")
 
 
 def is_table(path: Path) -> bool:
@@ -57,6 +57,8 @@ class _Layout:
     delimiter: str
     header: list[str]
     header_line: int
+    words: list[int]
+    """The columns that hold text in one of the first rows."""
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,6 @@ class Table:
     texts: dict[str, np.ndarray]
     """The cells, as strings, of each column in which some cell is no number. An empty cell is ""."""
     layout: _Layout | None = None
-    typed: Collection[str] = ()
-    """The Parquet columns of another type than text. A list or bytes among them is in `texts` as SQL prints it."""
 
     def __len__(self) -> int:
         return len(next(iter(self.values.values())))
@@ -115,35 +115,62 @@ class Table:
 
 def read_table(path: Path, expected: Collection[str] = ()) -> Table:
     """Names that the caller expects help to tell the header from the lines above it."""
-    import duckdb  # slow to import
-
     hash_file(path)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))  # Under a wrong separator, a line is one cell.
-    settings: dict[str, str | bool | int | float | list[str]] = {"threads": 1, "autoinstall_known_extensions": False}
-    # duckdb reads a copy: it would take some characters of a path for a pattern, and it refuses mixed line ends.
-    with tempfile.TemporaryDirectory() as folder, duckdb.connect(config=settings | {"temp_directory": folder}) as db:
-        db.execute("SET enable_progress_bar = false")
-        copy, layout, typed = Path(folder) / "table", None, list[str]()
-        try:
-            if path.suffix.lower() in (".parquet", ".pq"):
-                header, blocks, typed = _open_parquet(db, path, copy)
-            else:
-                layout = _find_layout(path, {column_key(name) for name in expected})
-                header, blocks = layout.header, _open_text(path, copy, layout)
-            values, texts = _fetch(db, blocks, len(header), bool(layout and layout.delimiter == ";"))
-        except UnicodeDecodeError:
-            raise InputError(f'{path}: is not UTF-8 text; save it as "CSV UTF-8"') from None
-        except duckdb.OutOfMemoryException:
-            raise InputError(f"{path}: is larger than the free memory; save fewer rows, or an .npy file") from None
-        except (duckdb.Error, csv.Error) as error:
-            raise InputError(_why_unreadable(path, layout, error)) from None
+    with _explained(path):
+        is_parquet = path.suffix.lower() in (".parquet", ".pq")
+        layout = None if is_parquet else _find_layout(path, {column_key(name) for name in expected})
+    with _explained(path, layout), sql.connection() as (db, alias):
+        header, scan = (layout.header, _open_text(path, alias, layout)) if layout else _open_parquet(db, path, alias)
+        values, texts = sql.fetch(db, scan)
     if not len(values[0]):
-        raise InputError(f"{path}: has a header but no rows; export it again")
+        raise _no_rows(path)
     kept = {i: name or f"unnamed_{i}" for i, name in enumerate(header) if name or i not in texts or any(texts[i])}
-    if twice := [name for name, count in Counter(kept.values()).items() if count > 1]:
-        raise InputError(f"{path}: two columns are named {of_record(repr(twice[0]))}; rename one")
+    _check_unique(path, kept.values())
     named_texts = {name: texts[i] for i, name in kept.items() if i in texts}
-    return Table(path, {name: values[i] for i, name in kept.items()}, named_texts, layout, typed)
+    return Table(path, {name: values[i] for i, name in kept.items()}, named_texts, layout)
+
+
+def stream_texts(path: Path, name: str) -> Iterator[str]:
+    """One column of a Parquet file, of which only a few rows are in memory at a time."""
+    with _explained(path), sql.connection() as (db, alias):
+        header, scan = _open_parquet(db, path, alias)
+        _check_unique(path, filter(None, header))
+        position = header.index(Table(path, dict.fromkeys(header, np.empty(0)), {}).find(name))
+        source = scan.blocks[position // sql.BLOCK]
+        if not (first := db.execute(f"SELECT typeof(c{position}) FROM {source} LIMIT 1").fetchall()):
+            raise _no_rows(path)
+        if first != [("VARCHAR",)]:
+            raise InputError(
+                f"{path}: the column {name!r} holds lists, bytes or numbers, not text; save each document as the one "
+                "string that the model saw"
+            )
+        db.execute(f"SELECT {sql.as_text(f'c{position}')} FROM {source}")
+        while rows := db.fetchmany(_STREAMED_ROWS):
+            yield from (text for (text,) in rows)
+
+
+@contextmanager
+def _explained(path: Path, layout: _Layout | None = None) -> Iterator[None]:
+    import duckdb  # slow to import
+
+    try:
+        yield
+    except UnicodeDecodeError:
+        raise InputError(f'{path}: is not UTF-8 text; save it as "CSV UTF-8"') from None
+    except duckdb.OutOfMemoryException:
+        raise InputError(f"{path}: is larger than the free memory; save fewer rows, or an .npy file") from None
+    except (duckdb.Error, csv.Error) as error:
+        raise InputError(_why_unreadable(path, layout, error)) from None
+
+
+def _no_rows(path: Path) -> InputError:
+    return InputError(f"{path}: has a header but no rows; export it again")
+
+
+def _check_unique(path: Path, names: Iterable[str]) -> None:
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise InputError(f"{path}: two columns are named {of_record(repr(twice[0]))}; rename one")
 
 
 def _lines(path: Path, after: int = 0) -> Iterator[tuple[int, str]]:
@@ -155,6 +182,16 @@ def _lines(path: Path, after: int = 0) -> Iterator[tuple[int, str]]:
                 raise InputError(f"{path}: line {number} passes the limit of {MAX_LINE:,} characters; save as Parquet")
             if not _BLANK.fullmatch(line):
                 yield number, line
+
+
+def _pieces(path: Path, after: int) -> Iterator[str]:
+    """What `_lines` gives, many lines at a time."""
+    with path.open(encoding="utf-8-sig") as file:
+        deque(itertools.islice(file, after), 0)
+        while piece := file.read(_PIECE) + file.readline(MAX_LINE + 1):
+            if len(piece) - 1 - piece.rfind("\n", 0, -1) > MAX_LINE:
+                deque(_lines(path, after), 0)  # It refuses that line, by its number.
+            yield _BLANK_LINE.sub("", "\n" + piece + "\n" * (piece[-1] != "\n"))[1:]
 
 
 def _records(path: Path, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
@@ -172,15 +209,16 @@ def _find_layout(path: Path, expected: set[str]) -> _Layout:
     split = {mark: [_cells(line, mark) for _, line in sample] for mark in _DELIMITERS}
     shapes = {mark: Counter(map(len, reversed(rows))).most_common(1)[0] for mark, rows in split.items()}
     delimiter = max(shapes, key=lambda mark: shapes[mark][1] * (shapes[mark][0] > 1))
-    width, rows = shapes[delimiter][0], split[delimiter]
+    width, rows = shapes[delimiter][0], [list(map(str.strip, row)) for row in split[delimiter]]
     _check_width(path, width)
     position = _header_position(rows, width, expected)
     header, line = rows[position], sample[position][0]
-    if all(re.fullmatch(r"[-+]?[\d.,]+([eE][-+]?\d+)?|", name) for name in header) and not expected & set(header):
+    if all(map(_NUMBER_OR_EMPTY.fullmatch, header)) and not expected & set(header):
         raise InputError(f"{path}: line {line} holds numbers where the column names should be; add a header line")
     if len(header) == width - 1 and not any(row[-1] for row in rows if len(row) == width):
         header.append("")  # Some writers end each row, but not the header, with a separator.
-    return _Layout(delimiter, header, line)
+    words = [i for i, cell in enumerate(rows[-1][: len(header)]) if not _NUMBER_OR_EMPTY.fullmatch(cell)]
+    return _Layout(delimiter, header, line, words)
 
 
 def _check_width(path: Path, width: int) -> None:
@@ -189,99 +227,75 @@ def _check_width(path: Path, width: int) -> None:
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))]
+    return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
 
 
 def _header_position(rows: list[list[str]], width: int, expected: set[str]) -> int:
     """The first line that has an expected name, or else the first that names every column in use."""
     last = next(row for row in reversed(rows) if len(row) == width)
     used = [i for i, cell in enumerate(last) if cell and i]  # pandas leaves its index column without a name
-    complete = [len(row) <= width and all(i < len(row) and row[i] for i in used) for row in rows]
-    known = [i for i, row in enumerate(rows) if expected.intersection(map(column_key, row))]
+
+    def complete(i: int) -> bool:
+        return len(rows[i]) <= width and all(j < len(rows[i]) and rows[i][j] for j in used)
+
+    def known() -> Iterator[int]:
+        return (i for i, row in enumerate(rows) if expected and not expected.isdisjoint(map(column_key, row)))
+
     # Failing that, a line with an expected name is the header even if it is too short, which the rows then show.
-    return next(itertools.chain((i for i in known if complete[i]), known, [complete.index(True)]))
+    return next(itertools.chain(filter(complete, known()), known(), filter(complete, range(len(rows)))))
 
 
-def _open_text(path: Path, copy: Path, layout: _Layout) -> list[str]:
-    """For each block of columns, what SQL selects it from. Each has its own file, so that no cell is parsed twice."""
-    width, lines = len(layout.header), (line for _, line in _lines(path, layout.header_line))
-    blocks = {copy.with_name(f"{start}_{copy.name}"): range(start, width)[:_BLOCK] for start in range(0, width, _BLOCK)}
+def _open_text(path: Path, copy: Path, layout: _Layout) -> sql.Scan:
+    """duckdb reads a copy, as it refuses mixed line ends. Each block has its own, so that no cell is parsed twice."""
+    width, size, commas = len(layout.header), sql.BLOCK, False
+    blocks = {copy.with_name(f"{start}_{copy.name}"): range(start, width)[:size] for start in range(0, width, size)}
+    sign_of_commas = '"' if layout.delimiter == "," else ","
     with ExitStack() as stack:
         files = [stack.enter_context(file.open("w", encoding="utf-8", newline="\n")) for file in blocks]
         if len(files) == 1:
-            files[0].writelines(lines)
+            for piece in _pieces(path, layout.header_line):
+                files[0].write(piece)
+                commas |= sign_of_commas in piece
         else:
+            lines = (line for _, line in _lines(path, layout.header_line))
             writers = [csv.writer(file, delimiter=layout.delimiter, lineterminator="\n") for file in files]
             for cells in csv.reader(lines, delimiter=layout.delimiter, skipinitialspace=True, strict=True):
                 if len(cells) < width or any(cells[width:]):
                     raise InputError(_why_unreadable(path, layout, ValueError("its rows differ in length")))
+                commas |= "," in "".join(cells)
                 for writer, block in zip(writers, blocks.values(), strict=True):
                     writer.writerow(cells[block.start : block.stop])
-    return [
-        f"read_csv({_quoted(file)}, auto_detect = false, header = false, comment = '', quote = '\"', escape = '\"', "
-        f"delim = {_quoted(layout.delimiter)}, columns = {dict.fromkeys((f'c{i}' for i in block), 'VARCHAR')})"
-        for file, block in blocks.items()
-    ]
+    words = set(layout.words)
+
+    def sources(others: str) -> list[str]:
+        return [
+            f"read_csv({sql.quoted(file)}, auto_detect = false, header = false, comment = '', quote = '\"', "
+            f"escape = '\"', delim = {sql.quoted(layout.delimiter)}, "
+            f"columns = { {f'c{i}': 'VARCHAR' if i in words else others for i in block} })"
+            for file, block in blocks.items()
+        ]
+
+    return sql.Scan(sources("VARCHAR"), width, commas, layout.delimiter == ";", layout.words, sources("DOUBLE"))
 
 
-def _open_parquet(db: "DuckDBPyConnection", path: Path, copy: Path) -> tuple[list[str], list[str], list[str]]:
-    """The columns' names, what SQL selects each block of them from, and the names of those that are not text."""
-    relation = db.read_parquet(str(shutil.copyfile(path, copy)))
-    names = [name.strip() for name in relation.columns]
+def _open_parquet(db: "DuckDBPyConnection", path: Path, link: Path) -> tuple[list[str], sql.Scan]:
+    """With the columns' names."""
+    link.symlink_to(path.absolute())
+    names = [name.strip() for name in db.read_parquet(str(link)).columns]
     _check_width(path, len(names))
     listed = [f"#{i + 1} AS c{i}" for i in range(len(names))]
     blocks = [
-        f"(SELECT {', '.join(listed[start : start + _BLOCK])} FROM read_parquet({_quoted(copy)}))"
-        for start in range(0, len(names), _BLOCK)
+        f"(SELECT {', '.join(listed[start : start + sql.BLOCK])} FROM read_parquet({sql.quoted(link)}))"
+        for start in range(0, len(names), sql.BLOCK)
     ]
-    return names, blocks, [name for name, kind in zip(names, relation.types, strict=True) if str(kind) != "VARCHAR"]
-
-
-def _quoted(text: str | Path) -> str:
-    return "'" + str(text).replace("'", "''") + "'"
-
-
-def _fetch(
-    db: "DuckDBPyConnection", blocks: list[str], width: int, semicolons: bool
-) -> tuple[dict[int, np.ndarray], dict[int, np.ndarray]]:
-    def select(expression: str, columns: Sequence[int], cell: str = "CELL::VARCHAR") -> dict[int, np.ndarray]:
-        """The cells pass in one column: duckdb takes milliseconds to plan a pattern, and 40 kB to hand an array out."""
-        found: dict[int, np.ndarray] = {}
-        for block, group in itertools.groupby(columns, lambda i: i // _BLOCK):
-            chosen = list(group)
-            listed = ", ".join(cell.replace("CELL", f"c{i}") for i in chosen)
-            query = f"SELECT {expression} AS v FROM (SELECT unnest([{listed}]) AS raw FROM {blocks[block]})"
-            rows = np.asarray(db.execute(query).fetchnumpy()["v"]).reshape(-1, len(chosen))
-            found.update(zip(chosen, rows.T.copy(), strict=True))
-        return found
-
-    def not_numeric() -> list[int]:
-        return [i for i, column in values.items() if np.isnan(column).any()]
-
-    def number(cell: str) -> str:
-        return f"coalesce(try_cast({cell} AS DOUBLE), 'nan')"
-
-    text = "coalesce(trim(raw), '')"
-    thousands = f"regexp_full_match({text}, '{_THOUSANDS}')"
-    values = select("raw", range(width), number("CELL"))
-    # 1,234 alone does not say what its comma is; 0,5 anywhere in the table does.
-    commas = select(f"regexp_full_match({text}, '{_DECIMAL_COMMA}') AND NOT {thousands}", not_numeric())
-    if any(found.any() for found in commas.values()):
-        with_point = number(f"replace({text}, ',', '.')")
-        values = select(f"if(contains({text}, '.') AND {thousands}, 'nan', {with_point})", range(width))
-    elif semicolons:  # Where cells are parted like this, a column of 77.516 and 215.646 most likely groups thousands.
-        small = f"regexp_full_match({text}, '[-+]?\\d{{0,3}}')"
-        kinds = select(f"if({thousands}, 2, {small}::TINYINT)::TINYINT", range(width))
-        grouped = [i for i, found in kinds.items() if found.all() and (found == 2).any()]
-        values |= {i: np.where(kinds[i] == 2, np.nan, values[i]) for i in grouped}
-    return values, select(text, not_numeric())
+    return names, sql.Scan(blocks, len(names))
 
 
 def _why_no_number(cell: str) -> str:
     if not cell:
         return "is empty; fill the cell or remove the row"
     shown = of_record(repr(cell[:40]))
-    if re.fullmatch(_THOUSANDS, cell):
+    if re.fullmatch(sql.THOUSANDS, cell):
         fix = "use decimal points only, and commas between the cells"
         return f"holds {shown}, whose mark may be a decimal mark or group thousands; {fix}"
     if cell.endswith("%"):

@@ -8,7 +8,7 @@ import numpy as np
 
 from robaudit.data.labels import label_column
 from robaudit.data.layout import Column, Layout
-from robaudit.data.selection import value_key
+from robaudit.data.selection import distinct, value_key
 from robaudit.data.source import Source, check_keys
 from robaudit.data.table import Table, read_table
 from robaudit.errors import InputError
@@ -55,13 +55,13 @@ def default_features(table: Table, label: str | None) -> list[str]:
 
 
 def _encoded(layout: Layout, cells: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    x = np.zeros((len(cells[0]), layout.width))
+    x = np.zeros((len(cells[0]), layout.width), order="F")
     for column, values in zip(layout.columns, cells, strict=True):
         if column.one_hot:
             x[np.arange(len(x)), column.positions[0] + values] = 1
         else:
             x[:, column.positions[0]] = values
-    return x, np.isnan(x).sum(1) > 0
+    return x, np.asarray(np.isnan(x).any(axis=1))
 
 
 def _cells(
@@ -74,7 +74,7 @@ def _cells(
         gaps = np.isnan(table.values[name])
         if all(value_key(cell) in _MISSING for cell in set(table.texts[name][gaps])):  # No need to read each number.
             return _numbers(table, name, np.zeros_like(gaps), gaps, fill), ()
-    levels, level = np.unique(table.column(name), return_inverse=True)
+    levels, level = distinct(table.column(name))
     keys = [value_key(value) for value in levels.tolist()]
     missing = np.array([key in _MISSING for key in keys])[level]
     words = np.isnan(table.values[name]) & ~missing
@@ -87,7 +87,7 @@ def _cells(
     filled = [fill if fill is not None and key in _MISSING else own for own, key in zip(levels, keys, strict=True)]
     # As objects: an array of text would give every row the room of the longest cell.
     spelled = np.array([value if isinstance(value, str) else value_key(value) for value in filled], object)
-    return _codes(table, name, spelled[level], listed)
+    return _codes(table, name, spelled, level, listed)
 
 
 def _numbers(table: Table, name: str, words: np.ndarray, missing: np.ndarray, fill: float | str | None) -> np.ndarray:
@@ -100,9 +100,11 @@ def _numbers(table: Table, name: str, words: np.ndarray, missing: np.ndarray, fi
     return table.values[name] if fill is None else np.where(missing, fill, table.values[name])
 
 
-def _codes(table: Table, name: str, cells: np.ndarray, listed: list[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
-    levels, level = np.unique(cells, return_inverse=True)
-    found = levels.tolist()
+def _codes(
+    table: Table, name: str, spelled: np.ndarray, level: np.ndarray, listed: list[str] | None
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    """A row's cell is `spelled[level[row]]`."""
+    found = sorted(set(spelled))
     if listed is None:
         if len(found) > MAX_CATEGORIES:
             raise InputError(
@@ -123,11 +125,11 @@ def _codes(table: Table, name: str, cells: np.ndarray, listed: list[str] | None)
     if len(set(listed)) < len(listed):
         raise InputError(f"data.categories: {name!r} has a category twice; keep one")
     exact, alike = ({spell(value): code for code, value in enumerate(listed)} for spell in (str, value_key))
-    codes = np.array([exact.get(value, alike.get(value_key(value), -1)) for value in found])[level]
+    codes = np.array([exact.get(value, alike.get(value_key(value), -1)) for value in spelled])[level]
     if (codes < 0).any():
         row = int(codes.argmin())
         raise InputError(
-            f"{table.place(row)}: column {name!r} holds {of_record(repr(str(cells[row])[:40]))}, which is not among "
-            "its data.categories; add it there, or give data.fill if it stands for a missing value"
+            f"{table.place(row)}: column {name!r} holds {of_record(repr(str(spelled[level[row]])[:40]))}, which is "
+            "not among its data.categories; add it there, or give data.fill if it stands for a missing value"
         )
     return codes, tuple(listed)

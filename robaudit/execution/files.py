@@ -16,10 +16,10 @@ def visible_files(folder: Path) -> list[Path]:
     files: list[Path] = []
     for parent, below, names in os.walk(folder, onerror=refuse, followlinks=True):
         here = Path(parent)
-        above = {path.resolve() for path in (here, *here.parents)}  # A link may lead back up.
+        above = {path.resolve() for path in (here, *here.parents) if below}  # A link may lead back up.
         below[:] = [name for name in below if name[0] != "." and (here / name).resolve() not in above]
         files += (here / name for name in names if name[0] != ".")
-    return sorted(files)
+    return sorted(files, key=lambda file: file.parts)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
+from stat import S_ISCHR, S_ISFIFO
 from typing import Any
 
 from robaudit.errors import InputError
@@ -42,9 +44,10 @@ def record_files(hashes: dict[str, str]) -> None:
 
 def hash_file(path: Path) -> str:
     try:
-        if path.is_fifo() or path.is_char_device():  # It would be read for ever, or be empty the second time.
+        stat = path.stat()
+        if S_ISFIFO(stat.st_mode) or S_ISCHR(stat.st_mode):  # It would be read for ever, or be empty the second time.
             raise InputError(f"{path}: is a pipe or a device; save its content as a file")
-        digest = _digest(path)
+        digest = _digest(path, stat)
     except OSError as error:
         advice = "check the path, which is relative to the spec's file"
         raise InputError(f"{path}: cannot be read ({error.strerror}); {advice}") from None
@@ -68,14 +71,13 @@ def hash_folder(folder: Path) -> str:
 def current_hash(path: Path) -> str | None:
     """Without a record, and None for what is no readable file."""
     try:
-        return _digest(path) if path.is_file() else None
+        return _digest(path, path.stat()) if path.is_file() else None
     except OSError:
         return None
 
 
-def _digest(path: Path) -> str:
+def _digest(path: Path, stat: os.stat_result) -> str:
     """A zoo's models share their data, which is hashed once. A file that is very new could change within one tick."""
-    stat = path.stat()
     state = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
     settled = time.time() - stat.st_ctime > _COARSEST_TICK
     return _digest_at(path, state) if settled else _digest_at.__wrapped__(path, state)

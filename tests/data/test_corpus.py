@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import duckdb
 import pytest
@@ -54,6 +55,19 @@ def test_a_parquet_column_that_is_not_text_is_refused(tmp_path, cell):
     assert documents(tmp_path / "a.parquet", field="body") == ["fine"]
     with pytest.raises(InputError, match="not text"):
         documents(tmp_path / "a.parquet")
+
+
+def test_a_parquet_corpus_is_streamed(tmp_path):
+    query = "SELECT repeat(md5(i::VARCHAR), 64) AS text, printf('%03d', i) AS code FROM range(5000) t(i)"
+    duckdb.sql(query).write_parquet(str(tmp_path / "a.parquet"))
+    codes = Corpus(CorpusSpec(path=tmp_path / "a.parquet", field="code"))
+    assert list(zip(codes, codes, strict=True)) == [(f"{i:03}",) * 2 for i in range(5000)]
+    tracemalloc.start()
+    size = sum(map(len, Corpus(CorpusSpec(path=tmp_path / "a.parquet"))))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert size == 5000 * 2048
+    assert peak < size / 4
 
 
 def test_canaries(tmp_path):

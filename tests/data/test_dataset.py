@@ -64,3 +64,11 @@ def test_a_missing_file_or_one_cut_anywhere_is_refused(read, tmp_path):
         (tmp_path / "data.npz").write_bytes(whole[:length])
         with pytest.raises(InputError, match="cut short"):
             read(None)
+
+
+@pytest.mark.parametrize("bounds", [(0, 1), (-1, 1), (0, 255), (-0.5, 0.5), (-0.4242, 2.8215), (0.1, 0.7)])
+def test_every_grey_level_is_the_nearest_float32_in_any_range(tmp_path, bounds):
+    np.savez(tmp_path / "levels.npz", x=np.arange(256, dtype=np.uint8).reshape(4, 64), y=np.zeros(4, int))
+    low, high = bounds
+    expected = np.array([low + (high - low) * level / 255 for level in range(256)], np.float32)
+    assert read_dataset(DataSpec(path=tmp_path / "levels.npz"), bounds, 0).x.tobytes() == expected.tobytes()

@@ -2,6 +2,7 @@ import duckdb
 import numpy as np
 import pytest
 
+from robaudit.data import cells
 from robaudit.data import table as reader
 from robaudit.data.graphs import read_edges
 from robaudit.data.table import read_table
@@ -15,7 +16,7 @@ GERMAN = CLEAN.replace(",", ";").replace(".", ",")
 def blocks(request, monkeypatch):
     """A wide table takes another way to duckdb."""
     if request.param == "in blocks":
-        monkeypatch.setattr(reader, "_BLOCK", 1)
+        monkeypatch.setattr(cells, "BLOCK", 1)
 
 
 def read(folder, text, name="t.csv", expected=()):
@@ -59,6 +60,16 @@ def test_text_is_kept_as_it_is(blocks, tmp_path):
     assert table.place(1).endswith("row 1 (line 4)")
 
 
+@pytest.mark.parametrize("piece", [1, 50, 1 << 18])
+@pytest.mark.parametrize(("late", "number"), [("7", 7), ("n/a", np.nan), ("", np.nan), ('"0,5"', 0.5)])
+def test_a_cell_far_below_the_first_rows_is_read_like_them(monkeypatch, tmp_path, piece, late, number):
+    monkeypatch.setattr(reader, "_PIECE", piece)
+    table = read(tmp_path, "a,b\n" + "1,x\n,\n\n" * 150 + f"{late},y\n ")
+    assert np.array_equal(table.values["a"], [1] * 150 + [number], equal_nan=True)
+    assert table.column("a")[-1] == (late if np.isnan(number) else number)
+    assert table.column("b").tolist() == ["x"] * 150 + ["y"]
+
+
 def test_an_expected_name_finds_the_header_below_lines_as_wide_as_it(tmp_path):
     assert read(tmp_path, "Model,v2\nlabel,risk\n1,0.5\n", expected=["label"]).names == ["label", "risk"]
 
@@ -67,7 +78,7 @@ def test_parquet(blocks, tmp_path):
     duckdb.sql("SELECT * FROM (VALUES ('a', 1.5, true), (NULL, NULL, false)) t(name, x, flag)").write_parquet(
         str(tmp_path / "t.parquet")
     )
-    table = read_table(tmp_path / "t.parquet")
+    table = read_table((tmp_path / "t.parquet").rename(tmp_path / "it's [a]*.parquet"))
     assert table.column("name").tolist() == ["a", ""]
     assert np.array_equal(table.values["x"], [1.5, np.nan], equal_nan=True)
     assert table.numbers("flag").tolist() == [1, 0]

@@ -24,11 +24,11 @@ class RuntimeModel(Opaque):
     def __init__(
         self, onnxruntime: Any, model: ModelProto, path: Path, *, optimized: bool = True, sound: bool = False
     ) -> None:
-        """`sound` says that our translation has run the graph, so that it needs no trial and no limits."""
+        """`sound` says that our translation has run the graph, so that it needs no trial, no limits and no hash."""
         for tensor in external_tensors(model):
             load_external(tensor, path)
         content = model.SerializeToString()
-        super().__init__("in onnxruntime", hash_bytes(content))
+        super().__init__("in onnxruntime", "" if sound else hash_bytes(content))
         self._output = scores_output(model.graph, path)
         self._inputs = {
             value.name: (onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type), declared_shape(value))
@@ -43,6 +43,7 @@ class RuntimeModel(Opaque):
         options.log_severity_level = 4
         if not optimized:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+            options.add_session_config_entry("session.disable_prepacking", "1")  # It would not pay in one call.
         # From bytes, so that onnxruntime itself follows no path that the file names.
         self._session = onnxruntime.InferenceSession(
             content, options, providers=["CPUExecutionProvider"], enable_fallback=False
