@@ -59,7 +59,7 @@ def _on_grid(chances: np.ndarray, others: np.ndarray, steps: np.ndarray, spacing
     return DensePLDPmf(spacing, int(steps[0]), on_points, raised[-1], True)
 
 
-class _Losses(DensePLDPmf):
+class _Losses(DensePLDPmf):  # type: ignore[misc]
     def to_dense_pmf(self) -> DensePLDPmf:
         """The library composes only distributions of one class."""
         return DensePLDPmf(self._discretization, self._lower_loss, self._probs, self._infinity_mass, True)

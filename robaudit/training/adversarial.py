@@ -81,12 +81,16 @@ def _faster(layer: Any, learner: Learner) -> Forward | None:
         return partial(_pool, layer.forward)
     if not isinstance(getattr(layer, "weight", None), nn.Parameter):  # A hook, such as spectral_norm, computes it anew.
         return None
-    if type(layer) is nn.Linear and not learner.bfloat16:
-        return lambda x: (linear if x.ndim == 2 else F.linear)(x, layer.weight, layer.bias)
-    if type(layer) is nn.Conv2d and learner.channels_last and _gains(layer):
-        kernel, (top, left) = Kernel.of(layer.weight, layer.stride[0]), map(int, layer.padding)
-        return partial(convolve, kernel=kernel, bias=layer.bias, padding=(top, left))
-    return None
+    convolves = type(layer) is nn.Conv2d and learner.channels_last and _gains(layer)
+    if not convolves and type(layer) is not nn.Linear:
+        return None
+    weight, bias = layer.weight, layer.bias
+    if learner.bfloat16 and weight.dtype == torch.float32:  # Autocast would round them anew in each pass.
+        weight, bias = weight.bfloat16(), None if bias is None else bias.bfloat16()
+    if convolves:
+        top, left = map(int, layer.padding)
+        return partial(convolve, kernel=Kernel.of(weight, layer.stride[0]), bias=bias, padding=(top, left))
+    return lambda x: (linear if x.ndim == 2 else F.linear)(x, weight, bias)
 
 
 def _pool(forward: Forward, x: Tensor) -> Tensor:

@@ -22,10 +22,11 @@ def augment(x: Tensor, spec: Augment, bounds: Bounds, generator: torch.Generator
     if not len(x):
         return x
     fill = bounds[0] if bounds else 0.0
-    draws = torch.rand(len(x), 9, generator=generator).to(x.device, non_blocking=True)
-    flip, crop, affine, cutout = draws.split([1, 2, 4, 2], dim=1)
+    draws = torch.rand(len(x), 9, generator=generator)
+    crop, affine, cutout = draws[:, 1:].to(x.device, non_blocking=True).split([2, 4, 2], dim=1)
     if spec.flip:
-        x = torch.where(flip[:, :, None, None] < 0.5, x.flip(3), x)
+        flipped = (draws[:, 0] < 0.5).nonzero()[:, 0].to(x.device, non_blocking=True)
+        x = x.index_copy(0, flipped, x.index_select(0, flipped).flip(3))
     if spec.crop:
         x = _crop(x, spec.crop, crop, fill)
     if spec.rotate or spec.translate or spec.shear:

@@ -1,7 +1,7 @@
 """A model in training: the steps before it, what is frozen, and the fastest way to run it here."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from robaudit.errors import InputError
 from robaudit.execution.cost import count_passes
 from robaudit.execution.functions import describe_failure
 from robaudit.pipeline.device import eval_gradients, has_bfloat16, has_cudnn_rnn, send
+from robaudit.pipeline.kernels import channels_last
 from robaudit.pipeline.memory import halving, in_parts, keep_freed_blocks, raise_if_machine_failed, room
 from robaudit.pipeline.outputs import Head, HeadWatch, as_matrix, as_scores
 from robaudit.pipeline.precision import full_precision
@@ -127,6 +128,16 @@ class Learner:
                 parameter.requires_grad_(True)
             self.train()
 
+    @contextmanager
+    def one_layout(self) -> Iterator[None]:
+        """Within the block a flattened image gets its gradient with channels last. Mixed layouts are slow on a CPU."""
+        modules = self.model.modules() if self.channels_last and self.device.type == "cpu" else ()
+        with ExitStack() as hooks:
+            for module in modules:
+                if isinstance(module, nn.Flatten):
+                    hooks.enter_context(module.register_forward_pre_hook(_keep_layout))
+            yield
+
     def predict(self, x: Tensor) -> Tensor:
         """The logits of any number of inputs, in eval mode and full precision."""
 
@@ -190,6 +201,12 @@ class Learner:
             raise_if_machine_failed(error)
             return False
         return True
+
+
+def _keep_layout(module: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    for x in inputs:
+        if x.ndim == 4 and x.requires_grad:
+            x.register_hook(channels_last)
 
 
 def _named_by(name: str, patterns: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -15,9 +16,12 @@ from robaudit.execution.seeds import derive_seed
 from robaudit.pipeline.device import may_look
 from robaudit.pipeline.precision import full_precision
 from robaudit.pipeline.seeding import seeded
-from robaudit.training.checkpoint import Progress, restore_checkpoint, save_checkpoint
+from robaudit.training.checkpoint import Checkpoints, Progress, restore_checkpoint
 from robaudit.training.optimizer import Optimizer
 from robaudit.training.rule import Rule
+
+_PATIENCE = 1.0
+"""Seconds between checkpoints, at least."""
 
 
 class Diverged(InputError):
@@ -27,25 +31,28 @@ class Diverged(InputError):
 def fit(rule: Rule, seed: int, *, checkpoint: Path | None = None, label: str | None = None) -> Progress:
     """Train the rule's model in place, with a new optimizer, and leave it in eval mode.
 
-    With `checkpoint`, the run is saved there after each epoch, and goes on from that file if it exists; so the path
-    must belong to this model, data, recipe and seed alone. Progress is reported only under a `label`.
+    With `checkpoint`, the run is saved there as of its last whole epoch, and goes on from that file if it exists; so
+    the path must belong to this model, data, recipe and seed alone. Progress is reported only under a `label`.
     """
     model = rule.learner.model
     optimizer = Optimizer(rule.learner.parameters, rule.training)
     progress = Progress()
-    if checkpoint:
-        if checkpoint.exists():
-            progress = restore_checkpoint(checkpoint, model, optimizer)
-            # How far the interrupted epoch came is unknown, so all of it is charged.
-            progress.steps_lost += _steps_of_next_epoch(rule, progress)
-        save_checkpoint(checkpoint, model, optimizer, progress)
+    if checkpoint and checkpoint.exists():
+        progress = restore_checkpoint(checkpoint, model, optimizer)
+        # How far the interrupted epoch came is unknown, so all of it is charged.
+        progress.steps_lost += _steps_of_next_epoch(rule, progress)
+    # Private steps are charged from the file, so none may be taken before it is written.
+    saved = Checkpoints(checkpoint, model, optimizer, 0 if rule.private else _PATIENCE) if checkpoint else None
+    if saved:
+        saved.keep(progress)
     try:
         while _steps_of_next_epoch(rule, progress):
             draws = secrets.randbits(63) if rule.private else epoch_seed(seed, progress.epochs)
-            with seeded(draws, rule.learner.device), full_precision(rule.learner.device):
+            layout = nullcontext() if rule.private else rule.learner.one_layout()  # vmap takes no hooks.
+            with seeded(draws, rule.learner.device), full_precision(rule.learner.device), layout:
                 _run_epoch(rule, optimizer, progress, label)
-            if checkpoint:
-                save_checkpoint(checkpoint, model, optimizer, progress)
+            if saved:
+                saved.keep(progress)
     except Diverged as error:
         kept = f" The last good checkpoint, after epoch {progress.epochs}, is {checkpoint}" if checkpoint else ""
         raise Diverged(
@@ -55,6 +62,8 @@ def fit(rule: Rule, seed: int, *, checkpoint: Path | None = None, label: str | N
     finally:
         optimizer.zero_grad()
         model.eval()
+        if saved:
+            saved.flush()
     return progress
 
 

@@ -66,15 +66,15 @@ class Rule:
 
     def gradient(self, x: Tensor, y: Tensor) -> Tensor | None:
         """Set `grad`, which is None on entry, on `learner.parameters`. Returns the mean loss, if it may be known."""
-        total = torch.zeros((), device=x.device)
+        losses = []
         for part in [slice(None)] if self.learner.mixes_records else self.learner.chunks(x):
             loss = self.loss(x[part], y[part]) / len(y)
             loss.backward()
-            total += loss.detach()
+            losses.append(loss.detach())
         count_passes(backward=len(y))
         if self.training.max_grad_norm:
             torch.nn.utils.clip_grad_norm_(self.learner.parameters, self.training.max_grad_norm)
-        return total
+        return sum(losses[1:], losses[0])
 
     def finish(self, steps_charged: int) -> dict[str, Any]:
         """Called after the last step. It may still change the weights. Returns its own entries for the manifest."""

@@ -240,3 +240,36 @@ def test_a_damaged_checkpoint_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match="damaged; delete it"):
             fit(rule_for(net(), *points()), 0, checkpoint=path)
+
+
+@pytest.mark.parametrize(("private", "patience", "on_disk"), [(True, 1e9, 1), (False, 1e9, 0), (False, 0, 1)])
+def test_only_a_run_that_is_not_private_puts_off_a_checkpoint(tmp_path, monkeypatch, private, patience, on_disk):
+    def epochs_saved():
+        return torch.load(tmp_path / "state.pt", weights_only=True)["progress"]["epochs"]
+
+    class Watched(Counting):
+        stop_at = 5
+
+        def loss(self, x, y):
+            assert epochs_saved() == (on_disk if self.calls > self.steps_per_epoch else 0)
+            return super().loss(x, y)
+
+    monkeypatch.setattr("robaudit.training.loop._PATIENCE", patience)
+    rule = rule_for(net(), *points(), Watched)
+    rule.private = private
+    with pytest.raises(KeyboardInterrupt):
+        fit(rule, 0, checkpoint=tmp_path / "state.pt")
+    assert epochs_saved() == 1
+
+
+def test_a_checkpoint_that_was_put_off_resumes_to_the_same_weights(tmp_path):
+    class Stopped(Counting):
+        private, step_budget = False, None
+
+    rule, resumed, whole = rule_for(net(), *points(), Stopped), net(), net()
+    rule.stop_at = 6
+    with pytest.raises(KeyboardInterrupt):
+        fit(rule, 0, checkpoint=tmp_path / "state.pt")
+    progress = fit(rule_for(resumed, *points()), 0, checkpoint=tmp_path / "state.pt")
+    assert progress.losses == fit(rule_for(whole, *points()), 0).losses
+    assert same_weights(resumed, whole)

@@ -135,7 +135,9 @@ def test_a_killed_run_resumes_to_the_same_weights(factory_recipe, tmp_path, monk
     file.write_text(yaml.safe_dump(factory_recipe))
     with monkeypatch.context() as patch:
         patch.setenv("KILL_AT_STEP", "11")
-        command = [sys.executable, "-m", "robaudit", "train", file, "--out", tmp_path / "killed"]
+        at_once = "import robaudit.training.loop as loop, runpy; loop._PATIENCE = 0"
+        start = f"{at_once}; runpy.run_module('robaudit', run_name='__main__')"
+        command = [sys.executable, "-c", start, "train", file, "--out", tmp_path / "killed"]
         assert subprocess.run(command, capture_output=True).returncode == -signal.SIGKILL
     steps = []
     with listening(lambda label, done, total: steps.append(done)):
