@@ -3,6 +3,7 @@
 import numpy as np
 
 from robaudit.result.evidence import Columns
+from robaudit.runners.privacy.membership.networks import learn_scores
 from robaudit.runners.privacy.membership.observations import Observations
 from robaudit.spec.membership import MembershipClaim
 from robaudit.stats.membership import lira, log_loss, log_moments, on_scale_of, rmia
@@ -31,11 +32,7 @@ def score_records(claim: MembershipClaim, observed: Observations, seed: int) -> 
         features["learned"] = _output_features(observed)
         if compared:
             features["combined"] = np.column_stack([features["learned"], *scores.values()])
-    if features:
-        from robaudit.runners.privacy.membership.networks import learn_scores  # Saved outputs need no torch before.
-
-        scores |= {name: learn_scores(values, observed.pool, seed) for name, values in features.items()}
-    return scores
+    return scores | {name: learn_scores(values, observed.pool, seed) for name, values in features.items()}
 
 
 def _against_references(claim: MembershipClaim, observed: Observations) -> Columns:

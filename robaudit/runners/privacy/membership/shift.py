@@ -34,53 +34,86 @@ def blind_scores(observed: Observations, seed: int) -> Columns:
 def _from_inputs(
     x: np.ndarray, labels: np.ndarray, rows: np.ndarray, contrast: np.ndarray, rng: np.random.Generator
 ) -> Columns:
-    chunks = -(-x.size // _CHUNK_VALUES)
-    parts = [_summaries(part) for part in np.array_split(x, min(len(x), chunks))]
-    blocks, overall = (_standardised(np.concatenate(side), rows) for side in zip(*parts, strict=True))
-    plain = np.column_stack([blocks, overall, _standardised(_typicality(blocks, labels), rows)])
-    bent = np.maximum(plain @ rng.standard_normal((plain.shape[1], _RANDOM_FEATURES), np.float32), 0)
-    features = np.column_stack([plain, _standardised(np.column_stack([np.abs(plain), bent]), rows)])
-
-    fitted = features[rows]
-    difference = contrast.astype(np.float32) @ fitted
-    ridge = 0.1 + features.shape[1] / len(rows)
-    covariance = (fitted.T @ fitted).astype(float) / len(rows) + ridge * np.eye(features.shape[1])
-    best = np.abs(difference).argmax()
-
     flat = x.reshape(len(x), -1)
-    sample = flat[rows]
-    variance = sample[:2000].var(0)
-    direction = contrast.astype(np.float32) @ sample / (variance + 0.01 * np.median(variance) + 1e-30)
+    blocks, overall = (np.concatenate(side) for side in zip(*map(_summaries, _chunks(flat)), strict=True))
+    for summary in (blocks, overall):
+        _standardise(summary, *_level_and_spread(summary[rows]))
+    typical = _typicality(blocks, labels)
+    plain = np.column_stack([blocks, overall, _standardise(typical, *_level_and_spread(typical[rows]))])
+    del blocks
+    mixing = rng.standard_normal((plain.shape[1], _RANDOM_FEATURES), np.float32)
+
+    def bent(part: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.abs(part), np.maximum(part @ mixing, 0)])
+
+    scales = _level_and_spread(bent(plain[rows]))
+
+    def features(part: np.ndarray) -> np.ndarray:
+        return np.column_stack([part, _standardise(bent(part), *scales)])
+
+    weights, width = contrast.astype(np.float32), 2 * plain.shape[1] + _RANDOM_FEATURES
+    difference, covariance = np.zeros(width), np.zeros((width, width))
+    for part in _chunks(np.arange(len(rows)), plain.shape[1]):
+        fitted = features(plain[rows[part]])
+        difference += weights[part] @ fitted
+        covariance += fitted.T @ fitted
+    ridge = 0.1 + width / len(rows)
+    readings = np.zeros((width, 2), np.float32)
+    readings[:, 0] = np.linalg.solve(covariance / len(rows) + ridge * np.eye(width), difference)
+    best = np.abs(difference).argmax()
+    readings[best, 1] = np.sign(difference[best])
+    classifier, statistic = np.concatenate([features(part) @ readings for part in _chunks(plain)]).T
     return {
-        "a classifier on their inputs": features @ np.linalg.solve(covariance, difference).astype(np.float32),
-        "one statistic of their inputs": features[:, best] * np.sign(difference[best]),
-        "the means of their inputs": np.nan_to_num(flat @ (direction / (np.abs(direction).max() or 1))),
+        "a classifier on their inputs": classifier,
+        "one statistic of their inputs": statistic,
+        "the means of their inputs": _along_means(flat, rows, weights),
     }
 
 
-def _summaries(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _chunks(values: np.ndarray, width: int | None = None) -> list[np.ndarray]:
+    """Rows that fit the cache, each of which stands for `width` values."""
+    size = max(1, _CHUNK_VALUES // (width or values.shape[1]))
+    return [values[start : start + size] for start in range(0, len(values), size)]
+
+
+def _along_means(flat: np.ndarray, rows: np.ndarray, contrast: np.ndarray) -> np.ndarray:
+    variance = flat[rows[:2000]].var(0)
+    difference = sum(contrast[part] @ flat[rows[part]] for part in _chunks(np.arange(len(rows)), flat.shape[1]))
+    direction = difference / (variance + 0.01 * np.median(variance) + 1e-30)
+    return np.nan_to_num(flat @ (direction / (np.abs(direction).max() or 1)))
+
+
+def _summaries(flat: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Means of blocks of features; and level, spread, range, roughness and share of extremes of each record."""
-    flat = x.reshape(len(x), -1)
-    starts = np.unique(np.linspace(0, flat.shape[1], _BLOCKS, endpoint=False).astype(int))
-    least, most = flat.min(1), flat.max(1)
-    steps = np.abs(np.diff(flat, append=flat[:, -1:]))
-    overall = [flat.mean(1), flat.std(1), least, most, steps.mean(1), (steps == 0).mean(1)]
-    overall += [(flat == end[:, None]).mean(1) for end in (least, most)]
+    width = flat.shape[1]
+    starts = np.unique(np.linspace(0, width, _BLOCKS, endpoint=False).astype(int))
+    level, least, most = flat.mean(1), flat.min(1), flat.max(1)
+    centred, steps = flat - level[:, None], np.abs(np.diff(flat))
+    overall = [level, np.sqrt(np.einsum("ij,ij->i", centred, centred) / width), least, most, steps.sum(1) / width]
+    for marked in (steps == 0, flat == least[:, None], flat == most[:, None]):
+        overall.append(np.bitwise_count(np.packbits(marked, 1)).sum(1) / width)
     return np.add.reduceat(flat, starts, 1), np.column_stack(overall).astype(np.float32)
 
 
 def _typicality(blocks: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """How much a record resembles the others of its class, which falls where labels are noisier."""
-    sums = np.zeros((labels.max() + 1, blocks.shape[1]), np.float32)
-    np.add.at(sums, labels, blocks)
-    others = (sums[labels] - blocks) / np.maximum(np.bincount(labels)[labels, None] - 1, 1)
-    return (blocks * others).sum(1, keepdims=True).astype(np.float32)
+    alike = np.empty((len(labels), 1), np.float32)
+    for rows in np.split(np.argsort(labels, kind="stable"), np.cumsum(np.bincount(labels))[:-1]):
+        own = blocks[rows]
+        alike[rows, 0] = np.einsum("ij,ij->i", own, own.sum(0) - own) / max(len(rows) - 1, 1)
+    return alike
 
 
-def _standardised(features: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Only the sums are in float64: whole copies in it took a quarter of a large audit's time."""
-    scaled = np.subtract(features, features[rows].mean(0, dtype=float), dtype=np.float32)
-    fitted = scaled[rows]
-    spread = np.sqrt(np.einsum("ij,ij->j", fitted, fitted, dtype=float) / len(rows)).astype(np.float32)
-    scaled /= np.where(spread > 0, spread, 1)
-    return scaled.clip(-10, 10, out=scaled)
+def _level_and_spread(fitted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Overwrites `fitted`. Only the sums are in float64: whole copies in it took a quarter of a large audit's time."""
+    level = fitted.mean(0, dtype=float).astype(np.float32)
+    fitted -= level
+    spread = np.sqrt(np.einsum("ij,ij->j", fitted, fitted, dtype=float) / len(fitted)).astype(np.float32)
+    return level, np.where(spread > 0, spread, 1)
+
+
+def _standardise(features: np.ndarray, level: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """In place."""
+    features -= level
+    features /= spread
+    return features.clip(-10, 10, out=features)

@@ -76,9 +76,13 @@ def _load(claim: MembershipClaim, context: Context) -> tuple[Pool, Dataset]:
     check_alike(*sides)
     keys = np.concatenate([row_keys(side.x, side.y) for side in sides])
     pool = make_pool(claim, keys, len(sides[0]), context.spec.seed)
-    x, y, index = (np.concatenate([getattr(side, name) for side in sides]) for name in ("x", "y", "index"))
-    data = Dataset(claim.members.path, x, y, index)
-    return pool, data if len(pool.rows) == len(data) else data[pool.rows]
+    y, index = (np.concatenate([getattr(side, name) for side in sides])[pool.rows] for name in ("y", "index"))
+    x, members = np.empty((len(y), *sides[0].x.shape[1:]), np.float32), pool.member.sum()
+    # Each side is let go once it is copied, and memory is taken only as it is filled. The default mode would buffer.
+    others = pool.rows[members:] - len(sides[0])
+    sides.pop(0).x.take(pool.rows[:members], 0, x[:members], "clip")
+    sides.pop(0).x.take(others, 0, x[members:], "clip")
+    return pool, Dataset(claim.members.path, x, y, index)
 
 
 def _changes(claim: MembershipClaim, training: Training | None, data: Dataset) -> tuple[Augment | None, str]:
