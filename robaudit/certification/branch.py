@@ -116,7 +116,7 @@ def suits_input_splits(graph: Graph, hull: Hull) -> bool:
     network = prepared(graph).piecewise.exact
     only_kinks = all(isinstance(network.nodes[position].op, Relu) for position in network.nonlinear)
     moving = int((hull.lower < hull.upper).flatten(1).sum(1).max())
-    return moving <= (_FEW_INPUTS if only_kinks else _FEW_INPUTS_OF_CURVES)
+    return moving <= (_FEW_INPUTS if only_kinks or hull.reach else _FEW_INPUTS_OF_CURVES)
 
 
 class _Job:

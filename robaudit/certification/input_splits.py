@@ -133,7 +133,7 @@ class _Search:
         failing = self._linear_bounds(part, clauses)
         slopes = failing.slopes
         if hull.reach:
-            failing = failing.joined(_tangents(hull, nearest, slopes))
+            failing = failing.joined(_tangents(hull, boxes.lower, boxes.upper, slopes))
         self.spent += _CLIP_WORK * failing.slopes.numel()
         lower, upper, descent = failing.clip(boxes.lower[:, None], boxes.upper[:, None])
         still = boxes.open & ~(lower > upper).any(2) & _reaches(hull, nearest)[:, None]
@@ -209,12 +209,13 @@ def _reaches(hull: Hull, x: Tensor) -> Tensor:
     return ~(hull.reach(move, move, True) < _SURELY_OUTSIDE * move.square().flatten(1).sum(1))
 
 
-def _tangents(hull: Hull, nearest: Tensor, slopes: Tensor) -> HalfSpaces:
-    """Half-spaces that hold the whole set: one that faces the box, and one against each linear bound."""
+def _tangents(hull: Hull, lower: Tensor, upper: Tensor, slopes: Tensor) -> HalfSpaces:
+    """Half-spaces that hold the set's part of each box: one that faces the box, and one against each linear bound."""
     assert hull.reach
-    center, lower, upper = (end.flatten(1)[:, None, None] for end in (hull.center, hull.lower, hull.upper))
-    normals = torch.cat([(nearest[:, None, None] - center).expand_as(slopes[:, :, :1]), -slopes], 2)
+    center, lower, upper = (end.flatten(1)[:, None, None] for end in (hull.center, lower, upper))
+    normals = torch.cat([(center.clamp(lower, upper) - center).expand_as(slopes[:, :, :1]), -slopes], 2)
     room = torch.where(normals > 0, upper - center, center - lower)
     shape = -1, *hull.center.shape[1:]
-    furthest = hull.reach(normals.abs().reshape(shape), room.reshape(shape), True)
-    return HalfSpaces(normals, -(normals * center).sum(3) - furthest.reshape(normals.shape[:3]) / _SURELY_OUTSIDE)
+    furthest = hull.reach(normals.abs().reshape(shape), room.clamp(min=0).reshape(shape), True)
+    furthest = furthest.reshape(normals.shape[:3]) / _SURELY_OUTSIDE + (normals.abs() * room.clamp(max=0)).sum(3)
+    return HalfSpaces(normals, -(normals * center).sum(3) - furthest)

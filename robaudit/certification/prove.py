@@ -4,6 +4,7 @@ Every proof is computed wholly in float64. Where most points fail, a float32 run
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
@@ -47,7 +48,7 @@ class Proofs:
     lower: Tensor
     """(points, rows): bounds with the slack already subtracted, or -inf. Far from a proof they may be from float32."""
     slack: Tensor
-    """(points,): the allowance for float32 inference."""
+    """(points,): the allowance for float32 inference; 0 where intervals fail even without it."""
     candidates: Tensor
     """(points, *input shape): the coefficients of the weakest row's linear bound, or zeros. The input that moves
     against them is the worst case of a linear model."""
@@ -102,10 +103,13 @@ def prove(graph: Graph, hull: Hull, rows: Tensor, holds: Holds, method: Method, 
     order = torch.arange(len(rows), device=hull.center.device)
     for points in filter(len, (*order[:_FIRST_POINTS].split(size), *order[_FIRST_POINTS:].split(size))):
         checkpoint()
-        if method != "crown" or is_linear(graph):
+        if is_linear(graph):
             job.certify(points, crown=False)
-        else:
-            job.crown(points, give_up)
+            continue
+        if method == "ibp" or give_up:  # on a net trained for intervals, they prove points that tangents give up
+            job.screen(points, crown=False)
+        if method == "crown":
+            job.screen(points[~job.proofs.certified[points]], crown=True, give_up=give_up)
     return job.proofs
 
 
@@ -115,29 +119,34 @@ class _Job:
     def __init__(self, graph: Graph, hull: Hull, rows: Tensor, holds: Holds) -> None:
         self._graph, self._hull, self._rows, self._holds = graph, hull, rows.to(hull.center.device), holds
         lower = hull.center.new_full(rows.shape[:2], -math.inf)
-        certified, slack = lower.new_zeros(len(rows), dtype=torch.bool), allowances(graph, hull, self._rows)
+        certified, slack = lower.new_zeros(len(rows), dtype=torch.bool), lower.new_zeros(len(rows))
         self.proofs = Proofs(certified, lower, slack, torch.zeros_like(hull.center))
-        self._finished = self._closed = 0  # of the points on which CROWN has run to its end
+        self._finished, self._closed = Counter[bool](), Counter[bool]()  # with and without CROWN
 
-    def crown(self, points: Tensor, give_up: bool) -> None:
+    def screen(self, points: Tensor, crown: bool, give_up: bool = False) -> None:
+        """Certify the points, unless most have failed so far: then only those that float32 shows to be near."""
         proofs = self.proofs
-        if give_up:  # on a net trained for intervals, they prove points that look hopeless to tangents
-            self.certify(points, crown=False)
-            points = points[~proofs.certified[points]]
-        if self._closed > _SCREEN_BELOW * self._finished:
-            finished = self.certify(points, crown=True, give_up=give_up)
-        elif len(finished := self._bound(prepared(self._graph).quick, points, crown=True, give_up=give_up)):
+        if crown:  # Beside intervals it would be most of the work; beside CROWN it is cheap, and widens "near".
+            self._allow(points)
+        if self._closed[crown] > _SCREEN_BELOW * self._finished[crown]:
+            finished = self.certify(points, crown, give_up)
+        elif len(finished := self._bound(prepared(self._graph).quick, points, crown, give_up)):
             near = self._holds(proofs.lower[finished] + _SCREEN_SLACKS * proofs.slack[finished, None], finished)
-            self.certify(finished[near], crown=True)
-        self._finished += len(finished)
-        self._closed += int(proofs.certified[finished].sum())
+            self.certify(finished[near], crown)
+        self._finished[crown] += len(finished)
+        self._closed[crown] += int(proofs.certified[finished].sum())
 
     def certify(self, points: Tensor, crown: bool, give_up: bool = False) -> Tensor:
         """The only way to a certificate: bounds computed afresh in float64."""
+        self._allow(points)
         finished = self._bound(prepared(self._graph).exact, points, crown, give_up)
         if len(finished):
             self.proofs.certified[finished] = self._holds(self.proofs.lower[finished], finished)
         return finished
+
+    def _allow(self, points: Tensor) -> None:
+        points = points[self.proofs.slack[points] == 0]
+        self.proofs.slack[points] = allowances(self._graph, self._hull[points], self._rows[points])
 
     def _bound(self, network: Network, points: Tensor, crown: bool, give_up: bool) -> Tensor:
         """Fill in bounds and candidates. Returns the points that got them, which is all but those given up."""

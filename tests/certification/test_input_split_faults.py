@@ -78,12 +78,23 @@ def test_a_clause_is_proved_just_if_it_holds_and_the_work_suffices(monkeypatch, 
 
 
 @pytest.mark.parametrize("reach", [reach_l1, reach_l2])
+@pytest.mark.parametrize("corner", [(0.1, 0.2, -0.1), (-0.3, 0.05, 0.1), (-0.1, -0.4, -0.25)])
+def test_tangents_hold_the_balls_part_of_a_box_beside_the_centre(reach, corner):
+    hull, slopes = around(2, 0.5, reach)[:1], forms(2, 4)[:1, None]
+    lower = hull.center + hull.center.new_tensor(corner)
+    tangents, x = _tangents(hull, lower, lower + 0.2, slopes), lower + 0.1 * (GRID + 1)
+    x = x[(x - hull.center).norm(NORMS[reach], dim=1) <= 0.5]
+    heights = (tangents.slopes[0, 0] @ x.T).amax(1) + tangents.offsets[0, 0]
+    assert (heights <= 1e-12).all() and heights.max() > -0.05
+
+
+@pytest.mark.parametrize("reach", [reach_l1, reach_l2])
 def test_tangents_touch_the_ball_and_no_input_of_it_is_out_of_reach(reach):
     hull, slopes = around(2, 0.5, reach), forms(2, 4)[:, None]
-    tangents = _tangents(hull, hull.center + 0.3, slopes)
+    tangents = _tangents(hull, hull.lower, hull.upper, slopes)
     furthest = (tangents.slopes * hull.center[:, None, None]).sum(3) + tangents.offsets
     assert torch.allclose(-furthest, 0.5 * tangents.slopes.norm(torch.inf if reach is reach_l1 else 2, dim=3))
-    cut = _tangents(replace(hull, lower=hull.center), hull.center, -torch.ones_like(slopes))
+    cut = _tangents(hull, hull.center, hull.upper, -torch.ones_like(slopes))
     assert (cut.offsets[..., 1:] <= -0.5 - hull.center.sum(1)[:, None, None]).all()
     moves = 0.5 * GRID
     found = _reaches(hull[torch.zeros(len(GRID), dtype=torch.long)], hull.center[0] + moves)
