@@ -80,16 +80,25 @@ class Sweep:
         """Of one run."""
         return _SWEEPS * sum(line.width for line in self.lines)
 
+    @property
+    def widest(self) -> int:
+        return max(line.width for line in self.lines)
+
     def run(self, generator: Generator) -> Iterator[Line]:
         order = torch.randperm(len(self.lines), generator=generator, device=generator.device).tolist()
         return (self.lines[place] for place in _SWEEPS * order)
 
 
+def keep_best(states: Tensor, gaps: Tensor, tries: Tensor, tried: Tensor) -> None:
+    """Each run takes its best try, in place, unless that is worse. `tried` has the gaps of the tries."""
+    (lowest, which), rows = tried.min(1), torch.arange(len(states), device=states.device)
+    copy_where(lowest <= gaps, rows, (states, tries[rows, which]), (gaps, lowest))
+
+
 @torch.no_grad()
 def coordinate_search(search: Search, sweep: Sweep, queries: int) -> None:
     """A point's runs go side by side, each from a random member of the set."""
-    widest = max(line.width for line in sweep.lines)
-    for runs in search.points.repeat(queries // sweep.queries).split(max(1, search.batch // widest)):
+    for runs in search.points.repeat(queries // sweep.queries).split(max(1, search.batch // sweep.widest)):
         if not len(points := runs[search.open[runs]]):
             continue
         region, rows = search.region[points], torch.arange(len(points), device=points.device)
@@ -97,8 +106,8 @@ def coordinate_search(search: Search, sweep: Sweep, queries: int) -> None:
         for line in sweep.run(search.generator):
             tries = line.tries(region, states, search.generator)
             scores = search.model(region.render(tries.flatten(0, 1)))
-            lowest, which = search.nearest_gap(scores, points.repeat_interleave(line.width)).view(-1, line.width).min(1)
-            copy_where(lowest <= gaps, rows, (states, tries[rows, which]), (gaps, lowest))
+            tried = search.nearest_gap(scores, points.repeat_interleave(line.width))
+            keep_best(states, gaps, tries, tried.view(-1, line.width))
         order = gaps.argsort(descending=True, stable=True)
         won = order[gaps[order] <= 0]
         # The judge takes one candidate a point: the last in this order, which is the clearest.

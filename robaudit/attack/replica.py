@@ -5,6 +5,7 @@ and so inexact anyway, it runs in bfloat16. A replica only proposes: the judge a
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -20,6 +21,7 @@ from robaudit.pipeline.graph.fold import folded
 from robaudit.pipeline.graph.ops import Affine, Clamp, Dense, Gather, Graph, Node, Relu, Reshape
 from robaudit.pipeline.precision import full_precision
 from robaudit.threat.box import Box
+from robaudit.threat.region import Region
 
 _PROBES = 2
 _MOST_WEIGHTS = 1 << 26
@@ -31,15 +33,20 @@ def faithful_replica(graph: Graph, search: Search) -> "Replica | None":
     """None if it would not be faster, or if its scores differ from the model's by enough to mistake a success."""
     if search.clean.dtype != torch.float32:
         return None
+    return checked_replica(graph, search.model, search.region[search.points[:_PROBES]])
+
+
+def checked_replica(graph: Graph, model: Callable[[Tensor], Tensor], region: Region) -> "Replica | None":
+    """The same for any model. The two are compared at corners of the set around its first points."""
     if graph not in _replicas:
         _replicas[graph] = Replica(graph) if _pays(graph) else None
     if not (replica := _replicas[graph]):
         return None
-    region = search.region[search.points[:_PROBES]]
+    region = region[:_PROBES]
     assert isinstance(region, Box)
     with torch.no_grad():
         probes = torch.cat([region.lower[::2], region.upper[1::2]])
-        scores = search.model(probes)
+        scores = model(probes)
     return replica if ((replica(probes) - scores).abs().amax(1) <= clear_margin(scores)).all() else None
 
 

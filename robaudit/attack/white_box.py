@@ -17,6 +17,8 @@ from robaudit.attack.surrogate import Surrogate
 from robaudit.pipeline.graph.ops import Graph
 
 _WIDTH = 16
+_NARROW_TABLE_WIDTH = 64
+"""With few features to move, few rounds reach any state."""
 _LOCAL_SIDES = (1, 2, 3, 4)
 _TRUST_QUERIES = 1000
 _RESCUE_QUERIES = 5000
@@ -105,15 +107,17 @@ class WhiteBox:
         else:
             shares = [side**2 / x[0, 0].numel() for side in _LOCAL_SIDES]
         search = replace(search, model=self.pairs.surrogate)
+        sweep = Sweep.within(search.region, schedule.queries)
+        width = _NARROW_TABLE_WIDTH if sweep and len(sweep.lines) <= _WIDTH else _WIDTH
         random_search(
             search,
             points,
             states,
             gaps,
-            share=lambda spent: shares[spent // _WIDTH % len(shares)],
+            share=lambda spent: shares[spent // width % len(shares)],
             queries=schedule.queries,
             patience=schedule.patience,
-            width=_WIDTH,
+            width=width,
         )
 
     def _remedy(self) -> None:

@@ -49,3 +49,40 @@ def test_a_sweep_stays_in_the_set_and_meets_each_end_and_category():
     assert all(region.contains(region.render(one), one).all() for one in tries.unbind(1))
     assert torch.equal(tries.amin(1), region.lower) and torch.equal(tries.amax(1), region.upper)
     assert Sweep.within(region, 80) is None
+
+
+@pytest.mark.parametrize(("level", "features", "cap"), [("scores", 3, 2000), ("scores", 40, 4000), ("labels", 3, 2000)])
+def test_a_table_gets_its_whole_cap_in_wide_rounds(level, features, cap):
+    class Unbreakable(torch.nn.Module):
+        def forward(self, x):
+            sizes.append(len(x))
+            return torch.stack([3 + x.sum(1).sin(), 0 * x[:, 0]], 1)
+
+    sizes, x = [], torch.rand(3, features, generator=torch.Generator().manual_seed(0))
+    claim = {"name": "c", "kind": "robustness", "access": {"level": level, "queries": cap}}
+    claim["perturbation"] = {"type": "tabular", "features": [{"columns": list(range(features)), "eps": 0.1}]}
+    spec = {"pipeline": {"input": {"range": "unbounded"}}, "claims": [claim | {"certify": {"method": "none"}}]}
+    (result,) = robaudit.run(spec, model=Unbreakable(), data=(x, torch.zeros(3, dtype=torch.long))).claims
+    assert result.metrics["attacked_accuracy"].count == 3
+    assert result.metrics["mean_queries"].value == cap
+    assert 0 <= sum(sizes) - 3 * cap < 100
+    assert len(sizes) < cap / (2 if features > 32 else 8)
+
+
+class TwoBasins(torch.nn.Module):
+    """Sweeps from 0 end at (-1, -1), short of failure. In rows whose last column is 0, a narrow peak lies elsewhere."""
+
+    def forward(self, x):
+        peak = 2.5 - 3 * (x[:, :2] - 0.6).abs().sum(1) - 2 * x[:, 2]
+        margin = 2 - torch.maximum(peak, -0.5 * x[:, :2].sum(1))
+        return torch.stack([margin, torch.zeros_like(margin)], 1)
+
+
+def test_restarts_side_by_side_each_climb_their_own_basin():
+    x = torch.zeros(40, 3)
+    x[:, 2] = torch.arange(40) % 2
+    claim = {"name": "c", "kind": "robustness", "access": {"level": "scores", "queries": 600}}
+    claim["perturbation"] = {"type": "tabular", "features": [{"columns": [0, 1], "eps": 1}]}
+    spec = {"pipeline": {"input": {"range": "unbounded"}}, "claims": [claim | {"certify": {"method": "none"}}]}
+    (result,) = robaudit.run(spec, model=TwoBasins(), data=(x, torch.zeros(40, dtype=torch.long))).claims
+    assert result.metrics["attacked_accuracy"].count == 20

@@ -25,6 +25,8 @@ _TOLERANCE = 0.003
 _TABLE_RADII = (2, 4, 16, 256)
 _TABLE_TRIES = 16
 """Random corners at each of those radii."""
+_TABLE_PASSES = 3
+"""On a table, a point is left to sampling once so many passes through the blocks have not shrunk its radius."""
 
 
 def rays(search: QuerySearch) -> Tensor:
@@ -84,7 +86,8 @@ class _Rays:
 
     def run(self) -> None:
         search, meter, patience = self.search, self.search.meter, Patience(self.search)
-        points = search.points
+        points, moving = search.points, torch.ones_like(search.open)
+        reviewed_at, reviewed = 0, self.radii.clone()
         while len(points):
             if meter.runs_ahead:
                 self._walk(points, search.stride())
@@ -94,6 +97,11 @@ class _Rays:
             distance = (self.radii[points] / self._radius(search.broken[points] - 1)).log()
             if patience.review(points, self.rounds, distance):
                 points = search.points
+            if isinstance(self.region, Tabular):
+                if self.rounds - reviewed_at >= _TABLE_PASSES * len(self.middles) + _ROUNDS_BETWEEN_REVIEWS:
+                    moving &= self.radii < reviewed
+                    reviewed_at, reviewed = self.rounds, self.radii.clone()
+                points = points[moving[points]]
 
     def _radius(self, rungs: Tensor) -> Tensor:
         if not isinstance(self.region, Linf):

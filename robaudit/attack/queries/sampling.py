@@ -5,6 +5,7 @@ from torch import Generator, Tensor
 
 from robaudit.attack.queries.search import QuerySearch
 from robaudit.threat.region import Region
+from robaudit.threat.tabular import Tabular
 from robaudit.threat.transforms import Transform
 
 _METHOD = "sampling"
@@ -13,6 +14,9 @@ _REDRAWN = 0.2
 
 def sample_members(search: QuerySearch, queries: int) -> None:
     region, generator = search.region, search.generator
+    if isinstance(region, Tabular):
+        _sample_rows(search, queries)
+        return
     cells = shuffled_grid(region, queries, generator) if isinstance(region, Transform) else ()
     states = region.origin().clone()
     for turn, points in enumerate(search.turns(queries)):
@@ -22,6 +26,24 @@ def sample_members(search: QuerySearch, queries: int) -> None:
             tried = _member(region[points], states[points], turn, generator)
         states[points] = tried
         search.attempt(points, tried, _METHOD)
+
+
+def _sample_rows(search: QuerySearch, queries: int) -> None:
+    """No draw depends on an answer, so rounds can grow. A success is charged at most a quarter more for that."""
+    spent = 0
+    while spent < queries and len(points := search.points):
+        width = min(1 + spent // 4, queries - spent, int(search.meter.left[points].min()), search.widest(points))
+        region, states, kinds = search.region[points.repeat_interleave(width)], search.region.x, []
+        for turn in range(3):
+            states = _member(region, states, turn, search.generator)
+            kinds.append(states)
+        rows = torch.arange(len(region), device=points.device)
+        states = torch.stack(kinds)[(spent + rows % width) % 3, rows]
+        x = region.render(states)
+        won, first = search.meter.succeeds(points.repeat_interleave(width), x).view(-1, width).max(1)
+        search.win_where(won, points, x[rows[::width] + first], _METHOD, states[rows[::width] + first])
+        spent += width
+    search.collect()
 
 
 def _member(region: Region, previous: Tensor, turn: int, generator: Generator) -> Tensor:

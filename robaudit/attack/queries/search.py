@@ -19,6 +19,7 @@ from robaudit.threat.meter import Meter
 from robaudit.threat.region import Region
 
 _LONGEST_STRIDE = 16
+_ROUND_ELEMENTS = 1 << 20
 
 
 @dataclass
@@ -71,6 +72,10 @@ class QuerySearch:
     def mask(self, points: Tensor) -> Tensor | None:
         """For the meter: which of these points, listed at the last look, go on. None if all are known to."""
         return self.going_on(points) if self.meter.runs_ahead else None
+
+    def widest(self, points: Tensor) -> int:
+        """So many tries for each of these points fit in one round's memory."""
+        return max(1, _ROUND_ELEMENTS // (len(points) * self.region.x[0].numel()))
 
     def stride(self) -> int:
         """So many steps pass before the next look. They are few at first, and while points move down a curve."""

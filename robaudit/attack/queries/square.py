@@ -1,11 +1,14 @@
 """Square, for an attacker who sees scores: change a window of the state, and keep that if it is nearer to success."""
 
 import math
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Generator, Tensor
 
-from robaudit.attack.coordinates import Sweep
+from robaudit.attack.coordinates import Sweep, keep_best
 from robaudit.attack.queries.patience import Patience
 from robaudit.attack.queries.sampling import shuffled_grid
 from robaudit.attack.queries.search import QuerySearch
@@ -14,6 +17,7 @@ from robaudit.attack.queries.walk import Walk
 from robaudit.attack.random_search import shrinking
 from robaudit.threat.balls import L2, Linf
 from robaudit.threat.patch import Patch
+from robaudit.threat.region import Region
 from robaudit.threat.tabular import Tabular
 from robaudit.threat.transforms import Transform
 from robaudit.threat.windows import coarsest_side, tile_signs
@@ -25,6 +29,10 @@ _RUN_LENGTH = 20
 """Queries for each free parameter, before a restart."""
 _FEW_LINES = 32
 """With more features, a forest gives way sooner to moves of several at once than to sweeps."""
+_WAVE_GROWTH = 8
+
+Round = Callable[[Region, Tensor, Generator], Tensor]
+"""(region, states, generator) -> tries, of shape (points, width, features)."""
 
 
 def square(search: QuerySearch) -> Tensor:
@@ -61,24 +69,45 @@ def _begin(search: QuerySearch, budget: int) -> tuple[Walk, Mover]:
         return walk, bumps(walk, coarsest_side(region.x, budget))
     if (sweep := Sweep.within(region, budget)) and len(sweep.lines) <= _FEW_LINES:
         walk = Walk(search, region.origin().clone())
-        return walk, _sweeps(walk, sweep)
+        return walk, _runs(walk, lambda: (line.tries for line in sweep.run(generator)), sweep.queries, sweep.widest)
     walk = Walk(search, region.mutate(region.origin(), 1.0, generator))
+    if isinstance(region, Tabular):
+        length = min(budget, _RUN_LENGTH * (2 + walk.states.shape[1]))
+        shares = list(map(shrinking(length), range(length)))
+        return walk, _runs(walk, lambda: (partial(_mutated, share) for share in shares), length, 1)
     return walk, _mutations(walk, budget)
 
 
-def _sweeps(walk: Walk, sweep: Sweep) -> Mover:
-    generator = walk.search.generator
+def _mutated(share: float, region: Region, states: Tensor, generator: Generator) -> Tensor:
+    return region.mutate(states, share, generator)[:, None]
+
+
+def _runs(walk: Walk, run: Callable[[], Iterable[Round]], queries: int, widest: int) -> Mover:
+    """On a table: one run, which breaks most of what can be broken, then ever larger waves of restarts.
+
+    A run takes so many `queries`, and at most `widest` in one round.
+    """
+    search, runs = walk.search, 1
+    for tries_from in run():
+        walk.step(tries_from(walk.region, walk.states, search.generator)[:, : walk.left])
+        yield
     while True:
-        for line in sweep.run(generator):
-            walk.step(line.tries(walk.region, walk.states, generator)[:, : walk.left])
-            yield
-        yield from _restart(walk)
+        runs = max(1, min(_WAVE_GROWTH * runs, math.ceil(walk.left / queries), search.widest(walk.points) // widest))
+        yield from _wave(walk, run(), runs)
 
 
-def _restart(walk: Walk) -> Mover:
-    walk.forget(torch.ones_like(walk.points, dtype=torch.bool))
-    walk.step(walk.region.sample(walk.search.generator)[:, None])
-    yield
+def _wave(walk: Walk, rounds: Iterable[Round], runs: int) -> Mover:
+    """Runs from random members, side by side. The notes hold each one's state, with its gap as a last column."""
+    generator = walk.search.generator
+    walk.notes = F.pad(walk.wide(runs).sample(generator), (0, 1), value=math.inf).unflatten(0, (-1, runs))
+    for tries_from in rounds:
+        notes = walk.notes.flatten(0, 1)
+        tries = tries_from(walk.wide(runs), notes[:, :-1], generator)
+        together = tries.reshape(len(walk.points), -1, tries.shape[2])
+        walk.step(together[:, : walk.left])
+        gaps = F.pad(walk.tried, (0, together.shape[1] - walk.tried.shape[1]), value=math.inf)
+        keep_best(notes[:, :-1], notes[:, -1], tries, gaps.view(tries.shape[:2]))
+        yield
 
 
 def _mutations(walk: Walk, budget: int) -> Mover:
@@ -88,7 +117,6 @@ def _mutations(walk: Walk, budget: int) -> Mover:
         for cell in shuffled_grid(walk.region, budget // 2, generator):
             walk.step(cell.expand(len(walk.points), 1, -1))
             yield
-    if isinstance(walk.region, Transform | Tabular):
         length = min(budget, _RUN_LENGTH * (2 + walk.states.shape[1]))
     elif isinstance(walk.region, Patch):
         # Content that suits one place seldom wins at another, so places are first compared with plain colours.
@@ -98,6 +126,8 @@ def _mutations(walk: Walk, budget: int) -> Mover:
     while True:
         for spent in range(-scouts, length):
             start, part = (walk.region.origin(), 1.0) if spent < 0 else (walk.states, share(spent))
-            walk.step(walk.region.mutate(start, part, generator)[:, None])
+            walk.step(_mutated(part, walk.region, start, generator))
             yield
-        yield from _restart(walk)
+        walk.forget(torch.ones_like(walk.points, dtype=torch.bool))
+        walk.step(walk.region.sample(generator)[:, None])
+        yield

@@ -1,6 +1,7 @@
 """Transfer: attack the surrogates, and send the pipeline only the results, at one query each."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -9,13 +10,16 @@ from robaudit.attack.pgd import ascend, cosine
 from robaudit.attack.queries.choice import by_labels
 from robaudit.attack.queries.sampling import shuffled_grid
 from robaudit.attack.queries.search import QuerySearch
+from robaudit.attack.replica import checked_replica
+from robaudit.attack.slopes import Softened
 from robaudit.attack.surrogate import Surrogate
+from robaudit.pipeline.graph.ops import Unsupported
+from robaudit.pipeline.pipeline import Pipeline
 from robaudit.threat.balls import unit_max
 from robaudit.threat.box import Box
-from robaudit.threat.region import per_row
+from robaudit.threat.region import Region, per_row
 from robaudit.threat.transforms import Transform
 
-Model = Callable[[Tensor], Tensor]
 _METHOD = "transfer"
 _STEPS = {"quick": 10, "standard": 30, "thorough": 100}
 _RUNS = {"quick": 5, "standard": 20, "thorough": 100}
@@ -28,7 +32,7 @@ _BLIND = ("blind_surrogates", "The surrogates give no gradient at some points, s
 _TOO_FEW = ("no_queries_left", "The cap is too small to try every radius that a bisection of the curve needs.")
 
 
-def transfer(search: QuerySearch, surrogates: Sequence[Model]) -> None:
+def transfer(search: QuerySearch, surrogates: Sequence[Pipeline]) -> None:
     """What is left of the cap after the surrogates' candidates goes to the label attack."""
     ensemble = _Ensemble(search, surrogates)
     if isinstance(search.region, Transform):
@@ -79,9 +83,17 @@ def _best_cells(search: QuerySearch, ensemble: "_Ensemble") -> None:
         search.attempt(points, grid[ranked[points, turn]], _METHOD)
 
 
+def _softened(surrogate: Pipeline, region: Region) -> Softened:
+    replica = None
+    if region.x.is_cpu and isinstance(region, Box):
+        with suppress(Unsupported):
+            replica = checked_replica(surrogate.graph(region.x.shape[1:], checked=False), surrogate, region)
+    return replica or Surrogate(surrogate)
+
+
 class _Ensemble:
-    def __init__(self, search: QuerySearch, surrogates: Sequence[Model]) -> None:
-        self.goal, self.models = search.goal, [Surrogate(model) for model in surrogates]
+    def __init__(self, search: QuerySearch, surrogates: Sequence[Pipeline]) -> None:
+        self.goal, self.models = search.goal, [_softened(model, search.region) for model in surrogates]
         with torch.no_grad():
             clean = [torch.cat([model(x) for x in search.region.x.split(search.batch)]) for model in self.models]
         # The typical spread of each model's scores, so that none outvotes the others by its scale alone.

@@ -42,6 +42,8 @@ class Walk:
         self.sway = torch.zeros_like(self.ways)
         """How much a move changes each gap, beside the others. A rival that moves easily is nearer than it looks."""
         self.nearest = self.ways.amin(1)
+        self.tried = self.nearest[:, None]
+        """The nearest gap of each try of the latest step, until `shed`."""
         self.ties = torch.zeros_like(self.points)
         self.notes = self.nearest
         """For the mover: whatever it keeps here follows the points."""
@@ -78,11 +80,14 @@ class Walk:
 
     def step(self, tries: Tensor, mend: Mend = None) -> Tensor:
         """Take each point's best try, unless it is worse than the state. Returns the gains."""
-        width = tries.shape[1]
-        self.queries += width
+        self.queries += tries.shape[1]
+        return self._step(None, self.wide(tries.shape[1]), tries, mend, self.search.mask(self.points))
+
+    def wide(self, width: int) -> Region:
+        """The set, with `width` rows for each point."""
         if width > 1 and width not in self._wide:
             self._wide = {width: self.search.region[self.points.repeat_interleave(width)]}
-        return self._step(None, self._wide.get(width, self.region), tries, mend, self.search.mask(self.points))
+        return self._wide.get(width, self.region)
 
     def step_some(self, chosen: Tensor, states: Callable[[Tensor], Tensor], mend: Mend = None) -> None:
         """One try, `states(rows)`, for each row of a mask, as far as they are still going on."""
@@ -105,7 +110,8 @@ class Walk:
         everyone = torch.arange(count, device=x.device)
         rows = everyone if some is None else some
         gain, best = gains.max(1)
-        reached, nearest = ways.amin(1).reshape(count, width).min(1)
+        self.tried = ways.amin(1).reshape(count, width)
+        reached, nearest = self.tried.min(1)
         self.nearest = self.nearest.scatter_reduce(0, rows, reached, "amin")
         firsts, is_better = everyone * width, gain >= 0  # Equal gaps too, to wander over plateaus.
         if answered is not None:

@@ -34,7 +34,7 @@ class Attacker:
     """The model itself runs there, as one outside torch does not."""
 
     def meter(self, goal: Goal) -> Meter:
-        return Meter(self.scorer, goal, self.cap, shows_scores=self.sees_scores, runs_ahead=self.on_gpu)
+        return Meter(self.scorer.for_attacks, goal, self.cap, shows_scores=self.sees_scores, runs_ahead=self.on_gpu)
 
     def facts(self) -> dict[str, Any]:
         return {"cap": self.cap, "surrogates": [surrogate.describe() for surrogate in self.surrogates]}

@@ -22,11 +22,12 @@ from robaudit.runners.robustness.named_columns import with_positions, witness_ro
 from robaudit.runners.robustness.plan import Plan
 from robaudit.runners.robustness.proofs import choose_bounds
 from robaudit.runners.robustness.sampled.sampling import choose_sampling, refusing_draws
-from robaudit.runners.robustness.scoring import Scorer, batch_size
+from robaudit.runners.robustness.scoring import Scorer, batch_size, table_scorer
 from robaudit.runners.robustness.shard import Shard, ShardResult
 from robaudit.runners.robustness.shards import ShardWork, run_shards
 from robaudit.runners.robustness.side_effects import side_facts
 from robaudit.spec.data import DataSpec
+from robaudit.spec.perturbation import TabularSet
 from robaudit.spec.robustness import RobustnessClaim
 
 _SKIPPED = "--gate skipped them, since no check needs them"
@@ -74,7 +75,10 @@ def _set_up(claim: RobustnessClaim, context: Context, skip_proofs: bool, generat
         data = data.where(claim.where)
     asked, claim = claim, with_positions(claim, data)
     probe = torch.from_numpy(data.probe(2 if data.has_large_inputs else 4)).to(pipeline.device)
-    scorer = Scorer(pipeline, pipeline.check_fits(probe), batch_size(pipeline, probe))
+    classes, on_table = pipeline.check_fits(probe), all(isinstance(one, TabularSet) for one in claim.sets)
+    scorer = (
+        table_scorer(pipeline, classes, probe) if on_table else Scorer(pipeline, classes, batch_size(pipeline, probe))
+    )
     fit.check_sets(claim, data, pipeline.bounds)
     targets = fit.targets_of(claim, data, scorer.classes)
     sampling = choose_sampling(claim, pipeline, generators, scorer, probe, len(data))

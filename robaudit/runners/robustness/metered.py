@@ -46,7 +46,7 @@ def metered_attack(case: Case, method: str, meter: Meter, broken: Tensor) -> Non
         ledger.alive & (lowest < broken),
         attacker.examples,
         judging.generator,
-        plan.scorer.batch,
+        plan.scorer.for_attacks.batch,
         plan.claim.attack.effort,
     )
     search.doubt((search.open & (meter.left == 0)).nonzero()[:, 0], *_NO_QUERIES)

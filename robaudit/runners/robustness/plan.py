@@ -96,6 +96,6 @@ class Case:
             points.clone(),
             judge,
             generator,
-            plan.scorer.batch,
+            plan.scorer.for_attacks.batch,
             self.ledger.notes,
         )

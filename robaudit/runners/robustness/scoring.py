@@ -1,7 +1,7 @@
 """The real pipeline's scores, for the clean pass, the judge and enumeration."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from robaudit.threat.goal import Goal
 from robaudit.threat.region import per_row
 
 _CACHE_ELEMENTS = 1 << 19
-_MAX_BATCH = 256
+_MAX_BATCH, _MAX_TABLE_BATCH = 256, 2048
 _RAISES_AT_RANDOM = (
     "pipeline.model: it raises an exception on some draws and not on others, so its failures cannot be counted; "
     "let it return NaN scores for the inputs that fail"
@@ -32,6 +32,12 @@ class Scorer:
     """Each call is a draw, so to try a failed one again would hide a failure."""
     one_by_one: bool = False
     """Where calls are counted, a batch for each input takes the place of scoring it twice."""
+    widening: int = 1
+    """An attack's batches are so many times as large."""
+
+    @property
+    def for_attacks(self) -> "Scorer":
+        return replace(self, batch=self.widening * self.batch, widening=1)
 
     @torch.no_grad()
     def __call__(self, x: Tensor) -> Tensor:
@@ -75,13 +81,20 @@ class Scorer:
         return torch.cat([self._guarded(half) for half in x.chunk(2)])
 
 
-def batch_size(model: Callable[[Tensor], Tensor], x: Tensor) -> int:
+def batch_size(model: Callable[[Tensor], Tensor], x: Tensor, most: int = _MAX_BATCH) -> int:
     """As many inputs as keep the largest activation near the size of a CPU's cache, or within a GPU's memory."""
     with torch.no_grad(), _LargestActivation() as watch:
         model(x[:1].expand(3, *x.shape[1:]))
     keep_freed_blocks()
     fitting = room(x.device, _CACHE_ELEMENTS) // max(watch.elements, x[0].numel())
-    return max(2, min(_MAX_BATCH if x.is_cpu else 16 * _MAX_BATCH, fitting))
+    return max(2, min(most if x.is_cpu else 16 * _MAX_BATCH, fitting))
+
+
+def table_scorer(model: Callable[[Tensor], Tensor], classes: int, x: Tensor) -> Scorer:
+    """A table's rows are so small that a call costs more than the rows in it, so attacks send many at once."""
+    widest = batch_size(model, x, _MAX_TABLE_BATCH)
+    batch = min(widest, _MAX_BATCH) if x.is_cpu else widest
+    return Scorer(model, classes, batch, widening=widest // batch)
 
 
 class _LargestActivation(TorchFunctionMode):

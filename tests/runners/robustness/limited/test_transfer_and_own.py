@@ -11,11 +11,11 @@ from tests.live import audit, random_mlp
 from tests.runners.robustness.limited.test_access import L2, LINF, NO_PROOFS, Counting, broken, limited, linear
 
 
-def twin(scale=1.0, classes=5, seed=1):
+def twin(scale=1.0, classes=5, seed=1, dtype="float32"):
     model = random_mlp(48, classes, seed=seed, hidden=0)
     model[1].weight *= scale
     model[1].bias *= scale
-    return model
+    return model.to(getattr(torch, dtype))
 
 
 def surrogates(*arguments, **access):
@@ -58,6 +58,14 @@ def test_a_surrogate_does_not_outvote_the_others_by_its_scale():
         for scale in (1, 1024)
     )
     assert np.array_equal(plain.witnesses["x"], scaled.witnesses["x"])
+
+
+def test_a_surrogate_may_have_another_precision():
+    single, double = (
+        audit(*linear(), perturbation=LINF, access=surrogates({"dtype": dtype}), **NO_PROOFS)
+        for dtype in ("float32", "float64")
+    )
+    assert broken(double).any() and np.array_equal(broken(single), broken(double))
 
 
 def test_a_curve_is_bisected_and_too_small_a_cap_is_no_evidence():
