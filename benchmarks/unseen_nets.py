@@ -54,7 +54,7 @@ def trained(name: str, folder: Path, test_points: int) -> tuple[dict[str, Any], 
     model, eps, epochs = NETS[name]
     folder = folder / name
     folder.mkdir(parents=True, exist_ok=True)
-    for split, rows in (("train", slice(20_000)), ("test", slice(3000, 3000 + test_points))):
+    for split, rows in (("train", slice(20_000)), ("test", slice(6000, 6000 + test_points))):
         x, y = read_split(split)
         if name == "classes100":  # Two garments side by side.
             x, y = np.concatenate([x, x[::-1]], 3), 10 * y + y[::-1]

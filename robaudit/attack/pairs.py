@@ -16,7 +16,6 @@ JOINT = 0
 """The slot of the run against all the rivals at once. Each later slot holds one rival."""
 _MAX_RIVALS = 20
 _LEADERS = 3
-_LONG_RUN = 10
 _WIDENING = 1.5
 _NOISE_DRAWS = 8
 
@@ -82,7 +81,7 @@ class Pairs:
                 points, slots = chosen.nonzero().unbind(1)
                 order = shares[points, slots].argsort(stable=True)
                 self._run_pairs(stage, points[order].repeat(stage.runs), slots[order].repeat(stage.runs))
-            if stage.steps >= _LONG_RUN:
+            if stage.is_long:
                 self._momentum[chosen] = (before - self.shares())[chosen].clamp(min=0)
             self.submit(method, -self.margin)
             won = chosen & (self.lowest <= 0) & ~self.search.open[:, None]
@@ -130,7 +129,7 @@ class Pairs:
 
     def _ascend(self, stage: Stage, points: Tensor, slots: Tensor, start: Tensor, sizes: list[float]) -> None:
         run = _Run(self, stage, points, slots, start)
-        ascend(run.objective, self.region[points], start, sizes, run.watch)
+        ascend(run.objective, self.region[points], start, sizes, run.watch, stage.inertia)
 
         self.seen.scatter_reduce_(0, points[:, None].expand_as(run.seen), run.seen, "amin")
         cells = points * self.lowest.shape[1] + slots

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from robaudit.threat.balls import unit_max
 from robaudit.threat.box import Box
 
 Objective = Callable[[Tensor, Tensor, int], Tensor]
@@ -18,13 +20,19 @@ FGSM = math.inf
 
 
 def ascend(
-    objective: Objective, region: Box, start: Tensor, sizes: Sequence[float], watch: Watch | None = None
+    objective: Objective,
+    region: Box,
+    start: Tensor,
+    sizes: Sequence[float],
+    watch: Watch | None = None,
+    inertia: float = 0.0,
 ) -> Tensor:
     """Take one step of each size, in units of the set's radius, and return the last states.
 
-    With a `watch`, the last states are evaluated too, so that it sees every iterate.
+    With a `watch`, the last states are evaluated too, so that it sees every iterate. With `inertia`, a step
+    follows the unit gradient plus that share of the direction before it.
     """
-    state, rows = start, torch.arange(len(start), device=start.device)
+    state, rows, gradient = start, torch.arange(len(start), device=start.device), None
     for number, size in enumerate(sizes):
         x = region.render(state).detach().requires_grad_()
         with torch.enable_grad():
@@ -32,7 +40,10 @@ def ascend(
         going_on = watch(state, rows) if watch else None
         if going_on is not None and not going_on.any():
             return state
-        gradient = gradient_of(values, x)
+        before, gradient = gradient, gradient_of(values, x)
+        if inertia:
+            gradient = F.normalize(unit_max(gradient).flatten(1)).view_as(gradient)
+            gradient = gradient if before is None else gradient.add_(before, alpha=inertia)
         if going_on is not None:
             kept = going_on.nonzero()[:, 0]
             state, rows, gradient = (values.index_select(0, kept) for values in (state, rows, gradient))

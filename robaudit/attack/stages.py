@@ -32,6 +32,12 @@ class Stage:
     """So many of the nearest points take part whatever their share, in case shares mislead on this model."""
     noise: float = 0.0
     """Average the gradient over random inputs this far (in radii) from the iterate."""
+    inertia: float = 0.0
+    """The share of a step's direction that carries over to the next."""
+
+    @property
+    def is_long(self) -> bool:
+        return self.steps >= 10
 
     def sizes(self) -> list[float]:
         return [FGSM] if self.size[0] == FGSM else cosine(*self.size, self.steps)
@@ -109,5 +115,14 @@ _FURTHER = (
 THOROUGH = Schedule(_OPENING, STANDARD.stages + _FURTHER, search_below=0.4, queries=10_000, patience=1500, scatter=600)
 
 SCHEDULES = {"quick": QUICK, "standard": STANDARD, "thorough": THOROUGH}
+TRIAL = Stage(0, 1, 1, 40, "random", (0.2, 0.03), (2, 0.05), scouts=8, inertia=0.6)
+"""Shows whether the nearest survivors still give way."""
+PERSISTENT = (
+    Stage(0.85, 9, 1, 20, "random", (0.5, 0.02), (1, 0.05), inertia=0.6),
+    replace(TRIAL, below=0.5, rivals=3),
+    Stage(0.35, 2, 1, 80, "random", (0, 0), (2, 0.02), inertia=0.6),
+    _EXACT,
+)
+"""For where they do."""
 AVERAGED = Stage(ALL, 0, 1, 30, "best", (0.3, 0.05), (0.5, 0.05), noise=0.5)
 """For a rough loss."""

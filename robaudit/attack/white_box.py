@@ -12,7 +12,7 @@ from robaudit.attack.random_search import random_search, search_from_scratch
 from robaudit.attack.replica import faithful_replica
 from robaudit.attack.search import Search
 from robaudit.attack.slopes import Softened
-from robaudit.attack.stages import AVERAGED, SCHEDULES, THOROUGH, Schedule
+from robaudit.attack.stages import AVERAGED, PERSISTENT, SCHEDULES, THOROUGH, TRIAL, Schedule
 from robaudit.attack.surrogate import Surrogate
 from robaudit.pipeline.graph.ops import Graph
 
@@ -20,6 +20,7 @@ _WIDTH = 16
 _NARROW_TABLE_WIDTH = 64
 """With few features to move, few rounds reach any state."""
 _LOCAL_SIDES = (1, 2, 3, 4)
+_LATE_SHARE, _GIVES_WAY = 0.1, 0.02
 _TRUST_QUERIES = 1000
 _RESCUE_QUERIES = 5000
 
@@ -77,8 +78,12 @@ class WhiteBox:
     def _follow(self, schedule: Schedule) -> None:
         search, pairs = self.search, self.pairs
         schedule = schedule.for_rugged_set() if search.region.rugged else schedule
+        resisted = 0
         for stage in schedule.stages:
+            resisted = resisted or stage.is_long * len(search.points)
             pairs.run(stage, "pgd")
+        if not search.region.rugged and resisted - len(search.points) >= max(2, _LATE_SHARE * resisted):
+            self._persist()
         pairs.submit("pgd", torch.zeros_like(pairs.margin))
         if not search.open.any():
             return
@@ -96,6 +101,15 @@ class WhiteBox:
         self._search_locally(schedule)
         if standing - len(search.points) > max(1, 0.04 * standing):
             self.signs.append("a gradient-free search breaks points that gradient steps leave standing")
+
+    def _persist(self) -> None:
+        """Where long runs broke many points that short ones left, the others may only need longer ones."""
+        before = self.pairs.shares().amin(1)
+        self.pairs.run(TRIAL, "pgd")
+        gains = before - self.pairs.shares().amin(1).nan_to_num(posinf=-1)
+        if (before.isfinite() & (gains > _GIVES_WAY)).any():
+            for stage in PERSISTENT:
+                self.pairs.run(stage, "pgd")
 
     def _search_locally(self, schedule: Schedule) -> None:
         search = self.search
