@@ -12,7 +12,7 @@ from robaudit.attack.random_search import random_search, search_from_scratch
 from robaudit.attack.replica import faithful_replica
 from robaudit.attack.search import Search
 from robaudit.attack.slopes import Softened
-from robaudit.attack.stages import AVERAGED, PERSISTENT, SCHEDULES, THOROUGH, TRIAL, Schedule
+from robaudit.attack.stages import AVERAGED, PERSISTENT, SCHEDULES, STANDARD, THOROUGH, TRIAL, Schedule
 from robaudit.attack.surrogate import Surrogate
 from robaudit.pipeline.graph.ops import Graph
 
@@ -82,8 +82,10 @@ class WhiteBox:
         for stage in schedule.stages:
             resisted = resisted or stage.is_long * len(search.points)
             pairs.run(stage, "pgd")
-        if not search.region.rugged and resisted - len(search.points) >= max(2, _LATE_SHARE * resisted):
-            self._persist()
+            # At the same place for each effort, so that `thorough` first does all that `standard` does.
+            may_persist = stage == STANDARD.stages[-1] and not search.region.rugged
+            if may_persist and resisted - len(search.points) >= max(2, _LATE_SHARE * resisted):
+                self._persist()
         pairs.submit("pgd", torch.zeros_like(pairs.margin))
         if not search.open.any():
             return
