@@ -5,7 +5,6 @@ and so inexact anyway, it runs in bfloat16. A replica only proposes: the judge a
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,39 +13,39 @@ import torch
 from torch import Tensor
 
 from robaudit.attack.replica_layers import Pass, Pull, Rows, layer_for
-from robaudit.attack.search import Search, clear_margin
+from robaudit.attack.search import clear_margin
 from robaudit.execution.cost import count_passes
 from robaudit.pipeline.device import has_bfloat16
 from robaudit.pipeline.graph.fold import folded
-from robaudit.pipeline.graph.ops import Affine, Clamp, Dense, Gather, Graph, Node, Relu, Reshape
+from robaudit.pipeline.graph.ops import Affine, Clamp, Dense, Gather, Graph, Node, Relu, Reshape, Unsupported
+from robaudit.pipeline.pipeline import Pipeline
 from robaudit.pipeline.precision import full_precision
 from robaudit.threat.box import Box
 from robaudit.threat.region import Region
 
-_PROBES = 2
 _MOST_WEIGHTS = 1 << 26
 """A replica holds up to four copies of them."""
 _replicas: WeakKeyDictionary[Graph, "Replica | None"] = WeakKeyDictionary()
 
 
-def faithful_replica(graph: Graph, search: Search) -> "Replica | None":
-    """None if it would not be faster, or if its scores differ from the model's by enough to mistake a success."""
-    if search.clean.dtype != torch.float32:
+def faithful_replica(pipeline: Pipeline, region: Region) -> "Replica | None":
+    """None if it would not be faster, or if its scores differ from the model's by enough to mistake a success.
+
+    The two are compared at corners of the set around its first two points.
+    """
+    if not (region.x.is_cpu and isinstance(region, Box)):
         return None
-    return checked_replica(graph, search.model, search.region[search.points[:_PROBES]])
-
-
-def checked_replica(graph: Graph, model: Callable[[Tensor], Tensor], region: Region) -> "Replica | None":
-    """The same for any model. The two are compared at corners of the set around its first points."""
+    try:
+        graph = pipeline.graph(region.x.shape[1:], checked=False)
+    except Unsupported:
+        return None
     if graph not in _replicas:
         _replicas[graph] = Replica(graph) if _pays(graph) else None
     if not (replica := _replicas[graph]):
         return None
-    region = region[:_PROBES]
-    assert isinstance(region, Box)
     with torch.no_grad():
-        probes = torch.cat([region.lower[::2], region.upper[1::2]])
-        scores = model(probes)
+        probes = torch.cat([region.lower[:1], region.upper[1:2]])
+        scores = pipeline(probes)
     return replica if ((replica(probes) - scores).abs().amax(1) <= clear_margin(scores)).all() else None
 
 

@@ -1,6 +1,5 @@
 """The default white-box attack: the schedule, a gradient-free check, and remedies where gradients are masked."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -14,7 +13,7 @@ from robaudit.attack.search import Search
 from robaudit.attack.slopes import Softened
 from robaudit.attack.stages import AVERAGED, PERSISTENT, SCHEDULES, STANDARD, THOROUGH, TRIAL, Schedule
 from robaudit.attack.surrogate import Surrogate
-from robaudit.pipeline.graph.ops import Graph
+from robaudit.pipeline.pipeline import Pipeline
 
 _WIDTH = 16
 _NARROW_TABLE_WIDTH = 64
@@ -28,19 +27,20 @@ _RESCUE_QUERIES = 5000
 class WhiteBox:
     """`open` is short, so that proofs can prune the points before `finish` spends on them."""
 
-    def __init__(
-        self, search: Search, effort: str, substitutions: Sequence[str] = (), graph: Graph | None = None
-    ) -> None:
-        """With the model's `graph`, the steps may run on a faster copy of the model."""
+    def __init__(self, search: Search, effort: str, pipeline: Pipeline) -> None:
         self.search, self.schedule = search, SCHEDULES[effort]
-        self.signs = list(substitutions)
+        self.signs = list(pipeline.substitutions)
         """The evidence of masked gradients."""
         self.stand_ins = masking.stand_ins_for(search)
         self.signs += sorted(self.stand_ins.used)
-        self.pairs = self._pairs(
-            self.stand_ins if self.signs else (graph and faithful_replica(graph, search)) or Surrogate(search.model)
-        )
+        self.pairs = self._pairs(self.stand_ins if self.signs else self._softened(pipeline))
         self._opened = False
+
+    def _softened(self, pipeline: Pipeline) -> Softened:
+        search = self.search
+        if search.clean.dtype != torch.float32:  # A replica's gaps could not be kept beside the clean ones.
+            return Surrogate(search.model)
+        return faithful_replica(pipeline, search.region[search.points[:2]]) or Surrogate(search.model)
 
     def _pairs(self, surrogate: Softened) -> Pairs:
         if surrogate is not self.stand_ins:

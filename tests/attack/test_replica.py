@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch import nn
@@ -54,19 +52,17 @@ def test_it_softens_as_the_surrogate_does_and_gives_a_second_gradient(activation
         assert (gradient_of(pipeline(x)[:, rival], x) - expected).norm() > 0.1 * expected.norm()
 
 
-def search_on(pipeline, shape):
-    region = Linf(torch.rand(4, *shape), Domain(0.0, 1.0), 0.1)
-    return SimpleNamespace(model=pipeline, region=region, clean=pipeline(region.x), points=torch.arange(4))
+def ball(shape):
+    return Linf(torch.rand(4, *shape), Domain(0.0, 1.0), 0.1)
 
 
 def test_a_replica_serves_only_while_it_agrees_with_the_model():
     pipeline, shape = Pipeline(convolutional(), (0, 1)), (3, 8, 10)
-    graph = pipeline.graph(shape)
-    assert faithful_replica(graph, search_on(pipeline, shape))
+    assert faithful_replica(pipeline, ball(shape))
     pipeline.model[-1].bias += 1e-3
-    assert faithful_replica(graph, search_on(pipeline, shape)) is None
+    assert faithful_replica(pipeline, ball(shape)) is None
 
 
 def test_a_model_that_mostly_moves_values_gets_none():
     pipeline = Pipeline(Net(lambda x, last: last(x.flip(1)), nn.Linear(6, 3)), (0, 1))
-    assert faithful_replica(pipeline.graph((6,)), search_on(pipeline, (6,))) is None
+    assert pipeline.graph((6,)) and faithful_replica(pipeline, ball((6,))) is None

@@ -1,7 +1,6 @@
 """Transfer: attack the surrogates, and send the pipeline only the results, at one query each."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,14 +9,13 @@ from robaudit.attack.pgd import ascend, cosine
 from robaudit.attack.queries.choice import by_labels
 from robaudit.attack.queries.sampling import shuffled_grid
 from robaudit.attack.queries.search import QuerySearch
-from robaudit.attack.replica import checked_replica
+from robaudit.attack.replica import faithful_replica
 from robaudit.attack.slopes import Softened
 from robaudit.attack.surrogate import Surrogate
-from robaudit.pipeline.graph.ops import Unsupported
 from robaudit.pipeline.pipeline import Pipeline
 from robaudit.threat.balls import unit_max
 from robaudit.threat.box import Box
-from robaudit.threat.region import Region, per_row
+from robaudit.threat.region import per_row
 from robaudit.threat.transforms import Transform
 
 _METHOD = "transfer"
@@ -83,17 +81,12 @@ def _best_cells(search: QuerySearch, ensemble: "_Ensemble") -> None:
         search.attempt(points, grid[ranked[points, turn]], _METHOD)
 
 
-def _softened(surrogate: Pipeline, region: Region) -> Softened:
-    replica = None
-    if region.x.is_cpu and isinstance(region, Box):
-        with suppress(Unsupported):
-            replica = checked_replica(surrogate.graph(region.x.shape[1:], checked=False), surrogate, region)
-    return replica or Surrogate(surrogate)
-
-
 class _Ensemble:
     def __init__(self, search: QuerySearch, surrogates: Sequence[Pipeline]) -> None:
-        self.goal, self.models = search.goal, [_softened(model, search.region) for model in surrogates]
+        self.goal = search.goal
+        self.models: list[Softened] = [
+            faithful_replica(model, search.region) or Surrogate(model) for model in surrogates
+        ]
         with torch.no_grad():
             clean = [torch.cat([model(x) for x in search.region.x.split(search.batch)]) for model in self.models]
         # The typical spread of each model's scores, so that none outvotes the others by its scale alone.

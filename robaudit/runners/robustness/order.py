@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from torch import Tensor
 
@@ -15,7 +15,6 @@ from robaudit.attack.white_box import WhiteBox
 from robaudit.errors import AuditError, InputError, TransportError
 from robaudit.execution.cost import do_not_keep
 from robaudit.execution.functions import describe_failure
-from robaudit.pipeline.graph.ops import Unsupported
 from robaudit.pipeline.memory import raise_if_machine_failed
 from robaudit.result.findings import Diagnostic
 from robaudit.runners.robustness.carried_over import BASELINE, try_witnesses
@@ -114,11 +113,7 @@ def _method(case: Case, method: str, search: Search) -> Callable[[], object]:
 
 
 def _white_box(case: Case, search: Search) -> WhiteBox:
-    pipeline, graph = case.plan.pipeline, None
-    if case.x.is_cpu:
-        with suppress(Unsupported):
-            graph = pipeline.graph(case.x.shape[1:], checked=False)
-    return WhiteBox(search, case.plan.claim.attack.effort, pipeline.substitutions, graph)
+    return WhiteBox(search, case.plan.claim.attack.effort, case.plan.pipeline)
 
 
 def _checked(case: Case, search: Search, run: Callable[[], object]) -> None:
