@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection
 from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,9 +53,10 @@ def is_page(path: Path) -> bool:
 
 def write_pages(report: Report, folder: OutputFolder, formats: Collection[str] = PAGES.keys()) -> str:
     """Returns the Markdown, for the summary of a CI step."""
+    page = cache(partial(page_of, report, folder.path))
     for name in formats:
-        folder.write_files({PAGES[name]: page_of(report, folder.path, name).encode()})
-    return page_of(report, folder.path, "markdown")
+        folder.write_files({PAGES[name]: page(name).encode()})
+    return page("markdown")
 
 
 def page_of(report: Report, folder: Path, name: str) -> str:
